@@ -1,0 +1,94 @@
+// Package record stores the little state that cannot be observed on the node.
+//
+// A record is a JSON file that carries its format version and the boot id of
+// the kernel that wrote it. It is replaced atomically.
+package record
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"deckhand/internal/atomicfile"
+)
+
+var (
+	// ErrDamaged means that a record could not be parsed. It has been set
+	// aside as PATH.damaged; the caller warns and rebuilds it.
+	ErrDamaged = errors.New("record is damaged and was set aside")
+	// ErrNewer means that a later release wrote the record. It is untouched.
+	ErrNewer = errors.New("record was written by a newer release")
+)
+
+// A File is a record of type T.
+type File[T any] struct {
+	Path    string
+	Version int    // the format that this build writes
+	BootID  string // of the running kernel, from [BootID]
+}
+
+type envelope[T any] struct {
+	Version int    `json:"version"`
+	BootID  string `json:"bootID"`
+	Data    T      `json:"data"`
+}
+
+// Save replaces the record, making its folder if need be.
+func (f File[T]) Save(value T) error {
+	data, err := json.Marshal(envelope[T]{f.Version, f.BootID, value})
+	if err != nil {
+		return fmt.Errorf("encode %s: %w", f.Path, err)
+	}
+	if err := os.MkdirAll(filepath.Dir(f.Path), 0o700); err != nil {
+		return err
+	}
+	return atomicfile.Write(f.Path, append(data, '\n'), 0o600)
+}
+
+// Load reads the record, and reports whether it was written since the last
+// boot. A missing one matches [os.ErrNotExist].
+func (f File[T]) Load() (value T, sameBoot bool, err error) {
+	data, err := os.ReadFile(f.Path)
+	if err != nil {
+		return value, false, err
+	}
+	// The version comes first, since a newer record may have another shape.
+	var head envelope[json.RawMessage]
+	switch err := json.Unmarshal(data, &head); {
+	case err != nil:
+		return value, false, f.setAside(err)
+	case head.Version > f.Version:
+		return value, false, fmt.Errorf("%s has version %d and this build reads %d; run the release that wrote it: %w",
+			f.Path, head.Version, f.Version, ErrNewer)
+	case head.Version < 1:
+		return value, false, f.setAside(errors.New("it has no version"))
+	}
+	var parsed T
+	if err := json.Unmarshal(head.Data, &parsed); err != nil {
+		return value, false, f.setAside(err)
+	}
+	return parsed, head.BootID == f.BootID, nil
+}
+
+func (f File[T]) setAside(cause error) error {
+	return errors.Join(fmt.Errorf("%s: %w: %w", f.Path, ErrDamaged, cause), os.Rename(f.Path, f.Path+".damaged"))
+}
+
+// Remove deletes the record and any copy set aside. A missing one is no error.
+func (f File[T]) Remove() error {
+	for _, path := range []string{f.Path, f.Path + ".damaged"} {
+		if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+// BootID returns the running kernel's boot id.
+func BootID() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id)), err
+}
