@@ -1,0 +1,77 @@
+package objects
+
+import (
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+)
+
+// names are the objects that one pod refers to.
+type names struct {
+	namespace           string
+	secrets, configMaps sets.Set[key]
+}
+
+func namedBy(pod *v1.Pod) names {
+	n := names{pod.Namespace, sets.New[key](), sets.New[key]()}
+	for _, ref := range pod.Spec.ImagePullSecrets {
+		n.add(n.secrets, ref.Name)
+	}
+	for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
+		for i := range list {
+			n.addEnvironment(list[i].EnvFrom, list[i].Env)
+		}
+	}
+	for i := range pod.Spec.EphemeralContainers {
+		n.addEnvironment(pod.Spec.EphemeralContainers[i].EnvFrom, pod.Spec.EphemeralContainers[i].Env)
+	}
+	for i := range pod.Spec.Volumes {
+		n.addVolume(&pod.Spec.Volumes[i])
+	}
+	return n
+}
+
+func (n names) add(set sets.Set[key], name string) {
+	if name != "" {
+		set.Insert(key{Namespace: n.namespace, Name: name})
+	}
+}
+
+func (n names) addEnvironment(sources []v1.EnvFromSource, variables []v1.EnvVar) {
+	for _, from := range sources {
+		if from.SecretRef != nil {
+			n.add(n.secrets, from.SecretRef.Name)
+		}
+		if from.ConfigMapRef != nil {
+			n.add(n.configMaps, from.ConfigMapRef.Name)
+		}
+	}
+	for _, variable := range variables {
+		switch from := variable.ValueFrom; {
+		case from == nil:
+		case from.SecretKeyRef != nil:
+			n.add(n.secrets, from.SecretKeyRef.Name)
+		case from.ConfigMapKeyRef != nil:
+			n.add(n.configMaps, from.ConfigMapKeyRef.Name)
+		}
+	}
+}
+
+func (n names) addVolume(volume *v1.Volume) {
+	switch {
+	case volume.Secret != nil:
+		n.add(n.secrets, volume.Secret.SecretName)
+	case volume.ConfigMap != nil:
+		n.add(n.configMaps, volume.ConfigMap.Name)
+	case volume.CSI != nil && volume.CSI.NodePublishSecretRef != nil:
+		n.add(n.secrets, volume.CSI.NodePublishSecretRef.Name)
+	case volume.Projected != nil:
+		for _, source := range volume.Projected.Sources {
+			if source.Secret != nil {
+				n.add(n.secrets, source.Secret.Name)
+			}
+			if source.ConfigMap != nil {
+				n.add(n.configMaps, source.ConfigMap.Name)
+			}
+		}
+	}
+}

@@ -1,0 +1,101 @@
+// Package objects supplies pods with their Secrets, ConfigMaps and service
+// account tokens.
+//
+// One watch serves all pods that name an object. It ends with the last of them,
+// or once the object proves immutable. A refusal by the API server is never
+// taken for an absent object. With no cluster, the objects are those given to
+// [Store.SetLocal].
+//
+// Returned objects are shared and must not be modified.
+package objects
+
+import (
+	"context"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
+
+	"deckhand/agent/internal/kube"
+)
+
+// A Store holds the objects that the node's pods name.
+type Store struct {
+	secrets    *shelf[v1.Secret]
+	configMaps *shelf[v1.ConfigMap]
+	tokens     *tokens
+	watches    *watches
+
+	mu          sync.Mutex
+	subscribers []func(types.UID)
+}
+
+// New returns a store. client is nil when there is no cluster.
+func New(client *kube.Client) *Store {
+	s := &Store{watches: newWatches(), tokens: newTokens()}
+	s.secrets = newShelf("secret", s.watches, s.notify, func(o *v1.Secret) bool { return ptr.Deref(o.Immutable, false) })
+	s.configMaps = newShelf("configmap", s.watches, s.notify, func(o *v1.ConfigMap) bool { return ptr.Deref(o.Immutable, false) })
+	if client != nil {
+		s.secrets.api = func(namespace string) source[v1.Secret] { return client.Secrets(namespace) }
+		s.configMaps.api = func(namespace string) source[v1.ConfigMap] { return client.ConfigMaps(namespace) }
+		s.tokens.create = client.CreateToken
+	}
+	return s
+}
+
+// Run serves the watches until ctx ends, and returns after they have.
+func (s *Store) Run(ctx context.Context) { s.watches.run(ctx) }
+
+// Hold keeps current all objects that the pod names, and lets go of those that
+// it named before. It does not block.
+func (s *Store) Hold(pod *v1.Pod) {
+	names := namedBy(pod)
+	s.secrets.hold(pod.UID, names.secrets)
+	s.configMaps.hold(pod.UID, names.configMaps)
+}
+
+// Drop lets go of a pod's objects and forgets its tokens.
+func (s *Store) Drop(uid types.UID) {
+	s.secrets.hold(uid, nil)
+	s.configMaps.hold(uid, nil)
+	s.tokens.drop(uid)
+}
+
+// Secret returns a Secret; an absent one matches apierrors.IsNotFound. It waits
+// briefly for the first answer on one that is held, and asks the API server for
+// one that is not.
+func (s *Store) Secret(ctx context.Context, namespace, name string) (*v1.Secret, error) {
+	return s.secrets.get(ctx, key{Namespace: namespace, Name: name})
+}
+
+// ConfigMap is like [Store.Secret].
+func (s *Store) ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error) {
+	return s.configMaps.get(ctx, key{Namespace: namespace, Name: name})
+}
+
+// SetLocal replaces the objects of a node that has no cluster. With a cluster
+// it has no effect.
+func (s *Store) SetLocal(secrets []*v1.Secret, configMaps []*v1.ConfigMap) {
+	s.secrets.setLocal(byKey(secrets))
+	s.configMaps.setLocal(byKey(configMaps))
+}
+
+// OnChange has changed called with each pod that holds an object which came,
+// changed or went. It must not block.
+func (s *Store) OnChange(changed func(pod types.UID)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.subscribers = append(s.subscribers, changed)
+}
+
+func (s *Store) notify(pods []types.UID) {
+	s.mu.Lock()
+	subscribers := s.subscribers
+	s.mu.Unlock()
+	for _, uid := range pods {
+		for _, changed := range subscribers {
+			changed(uid)
+		}
+	}
+}
