@@ -1,0 +1,81 @@
+package config
+
+import (
+	"reflect"
+	"time"
+
+	"github.com/spf13/pflag"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	cliflag "k8s.io/component-base/cli/flag"
+	logsapi "k8s.io/component-base/logs/api/v1"
+)
+
+// Flags collects the command line. The zero value is an empty one.
+type Flags struct {
+	given map[string][]string // each flag's occurrences, in order
+}
+
+// AddTo declares every flag of the kubelet. Values are only collected here, since
+// they are laid over files that the command line itself names.
+func (f *Flags) AddTo(set *pflag.FlagSet) {
+	f.given = map[string][]string{}
+	set.SetNormalizeFunc(cliflag.WordSepNormalizeFunc)
+	var blank Config
+	for _, s := range settings() {
+		if s.flag == "" {
+			continue
+		}
+		value := &flagValue{flags: f, setting: s, kind: kindOf(s.in(&blank).Type())}
+		flag := &pflag.Flag{Name: s.flag, Usage: s.help, Value: value, DefValue: s.fallback, Hidden: s.support != honoured}
+		if s.flag == "v" {
+			flag.Shorthand = "v"
+		}
+		if value.kind == "bool" {
+			flag.NoOptDefVal = "true"
+		}
+		set.AddFlag(flag)
+	}
+}
+
+// kindOf names a flag's type for the help text.
+func kindOf(t reflect.Type) string {
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	switch t {
+	case reflect.TypeFor[time.Duration](), reflect.TypeFor[metav1.Duration](), reflect.TypeFor[logsapi.TimeOrMetaDuration]():
+		return "duration"
+	}
+	switch t.Kind() {
+	case reflect.Bool:
+		return "bool"
+	case reflect.Int32, reflect.Int64, reflect.Uint32:
+		return "int"
+	case reflect.Slice, reflect.Map:
+		return "list"
+	default:
+		return "string"
+	}
+}
+
+type flagValue struct {
+	flags   *Flags
+	setting setting
+	kind    string
+}
+
+func (v *flagValue) Type() string   { return v.kind }
+func (v *flagValue) String() string { return v.setting.fallback }
+
+func (v *flagValue) Set(text string) error {
+	v.flags.given[v.setting.flag] = append(v.flags.given[v.setting.flag], text)
+	return nil
+}
+
+// last returns a flag's final occurrence, or "".
+func (f *Flags) last(flag string) string {
+	if given := f.given[flag]; len(given) > 0 {
+		return given[len(given)-1]
+	}
+	return ""
+}

@@ -1,0 +1,223 @@
+package config
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+)
+
+// Resolve lays the drop-in files over the configuration file, fills in the
+// defaults, lays the flags over that and validates the result. The warnings are
+// for the log; what is set but not honoured is named in a single one.
+func (f *Flags) Resolve() (*Config, []string, error) {
+	c := &Config{origins: map[string]string{}}
+	warnings, err := c.readFiles(f.last("config"), f.last("config-dir"))
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := c.fillDefaults(); err != nil {
+		return nil, nil, err
+	}
+	if err := c.applyFlags(f.given); err != nil {
+		return nil, nil, err
+	}
+	if err := c.derive(); err != nil {
+		return nil, nil, err
+	}
+	if err := c.validate(); err != nil {
+		return nil, nil, err
+	}
+	unsupported, err := c.unsupported()
+	if err != nil {
+		return nil, nil, err
+	}
+	if len(unsupported) > 0 {
+		warnings = append(warnings, "These settings are not honoured (see docs/configuration.md): "+strings.Join(unsupported, ", "))
+	}
+	return c, append(warnings, c.accessWarnings()...), nil
+}
+
+func (c *Config) readFiles(file, dir string) (warnings []string, err error) {
+	var paths []string
+	if dir != "" {
+		if paths, err = dropIns(dir); err != nil {
+			return nil, fmt.Errorf("--config-dir: %w", err)
+		}
+	}
+	if file != "" {
+		paths = append([]string{file}, paths...)
+	}
+	merged := document{}
+	for _, path := range paths {
+		doc, noted, err := readDocument(path)
+		if err != nil {
+			return nil, err
+		}
+		warnings = append(warnings, noted...)
+		for _, s := range settings() {
+			if s.field != "" && has(doc, s.field) {
+				c.origins[s.field] = path
+			}
+		}
+		merged = merge(merged, doc)
+		// Drop-ins are laid over the file's thresholds in force, defaults included.
+		if path == file && merged["evictionHard"] == nil {
+			thresholds := document{}
+			for signal, threshold := range defaultThresholds() {
+				thresholds[signal] = threshold
+			}
+			merged["evictionHard"] = thresholds
+		}
+	}
+	_, err = decode(merged, &c.KubeletConfiguration)
+	return warnings, err
+}
+
+func defaultThresholds() map[string]string {
+	thresholds := map[string]string{}
+	for _, pair := range items(defaultEvictionHard, ",") {
+		signal, threshold, _ := strings.Cut(pair, "<")
+		thresholds[signal] = threshold
+	}
+	return thresholds
+}
+
+// fillDefaults treats a zero as absent, as the file's format does: kubeadm
+// writes 0s for each duration that it leaves alone.
+func (c *Config) fillDefaults() error {
+	if c.NodeStatusReportFrequency.Duration == 0 {
+		c.NodeStatusReportFrequency = c.NodeStatusUpdateFrequency
+	}
+	if c.MergeDefaultEvictionSettings != nil && *c.MergeDefaultEvictionSettings {
+		thresholds := defaultThresholds()
+		maps.Copy(thresholds, c.EvictionHard)
+		c.EvictionHard = thresholds
+	}
+	for _, s := range settings() {
+		if place := s.in(c); s.fallback != "" && place.IsZero() {
+			if err := s.assign(place, s.fallback); err != nil {
+				return fmt.Errorf("default of %s: %w", s.name(), err)
+			}
+		}
+	}
+	return nil
+}
+
+func (c *Config) applyFlags(given map[string][]string) error {
+	gates := c.FeatureGates
+	for _, s := range settings() {
+		if occurrences := given[s.flag]; len(occurrences) > 0 {
+			if err := s.assign(s.in(c), occurrences...); err != nil {
+				return fmt.Errorf("--%s: %w", s.flag, err)
+			}
+			c.origins[s.name()] = "--" + s.flag
+		}
+	}
+	// Gates are the one map that a flag adds to, instead of replacing it.
+	if gates != nil {
+		maps.Copy(gates, c.FeatureGates)
+		c.FeatureGates = gates
+	}
+	return nil
+}
+
+// derive settles what depends on the machine or on other settings.
+func (c *Config) derive() (err error) {
+	if strings.TrimSpace(c.NodeName) == "" {
+		if c.NodeName, err = os.Hostname(); err != nil {
+			return fmt.Errorf("read the machine's name (or pass --hostname-override): %w", err)
+		}
+	}
+	c.NodeName = strings.ToLower(strings.TrimSpace(c.NodeName))
+	c.gates = resolveGates(c.FeatureGates)
+
+	// With flags alone and no cluster to ask, the client CA decides who gets in.
+	if c.Standalone() && c.ConfigFile == "" && !c.IsSet("authorization.mode") {
+		c.Authorization.Mode = kubeletv1beta1.KubeletAuthorizationModeAlwaysAllow
+	}
+	for name, path := range map[string]*string{
+		"staticPodPath": &c.StaticPodPath, "podLogsDir": &c.PodLogsDir, "resolvConf": c.ResolverConfig,
+		"tlsCertFile": &c.TLSCertFile, "tlsPrivateKeyFile": &c.TLSPrivateKeyFile,
+		"authentication.x509.clientCAFile": &c.Authentication.X509.ClientCAFile,
+		"--root-dir":                       &c.RootDir, "--cert-dir": &c.CertDir, "--lock-file": &c.LockFile,
+		"--kubeconfig": &c.Kubeconfig, "--bootstrap-kubeconfig": &c.BootstrapKubeconfig,
+		"--image-credential-provider-config":  &c.ImageCredentialProviderConfig,
+		"--image-credential-provider-bin-dir": &c.ImageCredentialProviderBinDir,
+	} {
+		if *path == "" {
+			continue
+		}
+		if origin := c.origins[name]; !filepath.IsAbs(*path) && !strings.HasPrefix(origin, "--") {
+			*path = filepath.Join(filepath.Dir(origin), *path)
+		}
+		if *path, err = filepath.Abs(*path); err != nil {
+			return c.fault(name, err)
+		}
+	}
+	return nil
+}
+
+// fault names a setting, and the file or flag that gave it, before an error.
+func (c *Config) fault(name string, err error) error {
+	if origin := c.origins[name]; origin != "" && origin != name {
+		return fmt.Errorf("%s: %s: %w", origin, name, err)
+	}
+	return fmt.Errorf("%s: %w", name, err)
+}
+
+// unsupported lists the settings that ask for something that Deckhand does not do.
+func (c *Config) unsupported() ([]string, error) {
+	var defaults Config
+	if err := defaults.fillDefaults(); err != nil {
+		return nil, err
+	}
+	var names []string
+	for _, s := range settings() {
+		if s.support == honoured || !c.IsSet(s.name()) {
+			continue
+		}
+		kept := s.field != "" || tagged(reflect.ValueOf(c).Elem(), "flag", s.flag).IsValid()
+		if kept && sameValue(s.in(c), s.in(&defaults)) {
+			continue
+		}
+		if s.support == refused {
+			return nil, c.fault(s.name(), fmt.Errorf("is not supported, and is unsafe to ignore; remove it. %s", s.help))
+		}
+		names = append(names, s.name())
+	}
+	gates, err := c.unsupportedGates()
+	return append(names, gates...), err
+}
+
+func sameValue(a, b reflect.Value) bool {
+	if kind := a.Kind(); (kind == reflect.Map || kind == reflect.Slice) && a.Len()+b.Len() == 0 {
+		return true
+	}
+	// Quantities cache their text, so equal ones need not be deeply equal.
+	first, _ := json.Marshal(a.Interface())
+	second, _ := json.Marshal(b.Interface())
+	return string(first) == string(second)
+}
+
+// accessWarnings tells of a node API that nobody, or everybody, can use.
+func (c *Config) accessWarnings() []string {
+	webhook := c.Authorization.Mode == kubeletv1beta1.KubeletAuthorizationModeWebhook
+	switch {
+	case !*c.EnableServer:
+		return nil
+	case webhook && c.Standalone():
+		return []string{"The HTTPS API refuses every caller: authorization.mode is Webhook, and there is no cluster to ask. " +
+			"Set it to AlwaysAllow to admit the holders of client certificates"}
+	case !webhook && *c.Authentication.Anonymous.Enabled:
+		return []string{"The HTTPS API is open to anyone who can reach it: anonymous callers are admitted, and authorization.mode is AlwaysAllow"}
+	case !c.Standalone() && c.Authentication.X509.ClientCAFile == "" && !*c.Authentication.Anonymous.Enabled:
+		return []string{"The API server cannot fetch logs or run commands on this node: set authentication.x509.clientCAFile"}
+	}
+	return nil
+}

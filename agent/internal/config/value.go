@@ -1,0 +1,235 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"reflect"
+	"strconv"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+)
+
+// in returns where c keeps the setting. A flag whose value Deckhand has no use
+// for gets a place that nothing reads.
+func (s setting) in(c *Config) reflect.Value {
+	if s.field == "" {
+		if place := tagged(reflect.ValueOf(c).Elem(), "flag", s.flag); place.IsValid() {
+			return place
+		}
+		if s.fallback == "false" {
+			return reflect.ValueOf(new(bool)).Elem()
+		}
+		return reflect.ValueOf(new(string)).Elem()
+	}
+	place := reflect.ValueOf(&c.KubeletConfiguration).Elem()
+	for name := range strings.SplitSeq(s.field, ".") {
+		if place.Kind() == reflect.Pointer {
+			if place.IsNil() { // Looking must not create the section.
+				place = reflect.New(place.Type().Elem())
+			}
+			place = place.Elem()
+		}
+		place = tagged(place, "json", name)
+	}
+	return place
+}
+
+// tagged finds the field whose tag gives it a name.
+func tagged(structure reflect.Value, key, name string) reflect.Value {
+	for i := range structure.NumField() {
+		field := structure.Type().Field(i)
+		tag, _, _ := strings.Cut(field.Tag.Get(key), ",")
+		if tag == name {
+			return structure.Field(i)
+		}
+		if field.Anonymous && key == "json" {
+			if inner := tagged(structure.Field(i), key, name); inner.IsValid() {
+				return inner
+			}
+		}
+	}
+	return reflect.Value{}
+}
+
+// assign replaces the value at place with what one flag's occurrences say.
+// Lists and maps add up; otherwise the last occurrence wins.
+func (s setting) assign(place reflect.Value, occurrences ...string) error {
+	place.SetZero()
+	if place.Kind() == reflect.Pointer {
+		place.Set(reflect.New(place.Type().Elem()))
+		place = place.Elem()
+	}
+	if place.Kind() == reflect.Map {
+		place.Set(reflect.MakeMap(place.Type()))
+	}
+	for _, text := range occurrences {
+		if err := s.parse(place.Addr().Interface(), text); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// separator is what stands between key and value in the flag's pairs.
+func (s setting) separator() string {
+	if s.field == "evictionHard" || s.field == "evictionSoft" {
+		return "<"
+	}
+	return "="
+}
+
+func (s setting) parse(into any, text string) (err error) {
+	switch into := into.(type) {
+	case *[]string:
+		*into = append(*into, items(text, ",")...)
+	case *map[string]string:
+		return parsePairs(text, s.separator(), func(key, value string) error {
+			(*into)[key] = value
+			return nil
+		})
+	case *map[string]bool:
+		return parsePairs(text, "=", func(key, value string) (err error) {
+			(*into)[key], err = parseBool(value)
+			return err
+		})
+	case *map[string][]string:
+		for _, header := range items(text, ",") {
+			name, value, ok := strings.Cut(header, ":")
+			if !ok { // The text is not repeated: it may be a credential.
+				return errors.New("a header has no colon; write NAME:VALUE")
+			}
+			name = strings.TrimSpace(name)
+			(*into)[name] = append((*into)[name], strings.TrimSpace(value))
+		}
+	case *[]netip.Addr:
+		*into, err = parseAddresses(text)
+	case *[]v1.Taint:
+		*into, err = parseTaints(text)
+	case *[]kubeletv1beta1.MemoryReservation:
+		return parseReservations(into, text)
+	case *time.Duration:
+		if *into, err = time.ParseDuration(text); err != nil {
+			return fmt.Errorf("%q is not a duration; write one such as 30s or 5m", text)
+		}
+	case *metav1.Duration:
+		return s.parse(&into.Duration, text)
+	case *logsapi.TimeOrMetaDuration:
+		into.SerializeAsString = true
+		return s.parse(&into.Duration, text)
+	case *logsapi.VModuleConfiguration:
+		return logsapi.VModuleConfigurationPflag(into).Set(text)
+	case *logsapi.VerbosityLevel:
+		return logsapi.VerbosityLevelPflag(into).Set(text)
+	case *resource.QuantityValue:
+		return into.Set(text)
+	default:
+		return parseScalar(reflect.ValueOf(into).Elem(), text)
+	}
+	return err
+}
+
+func parseScalar(place reflect.Value, text string) error {
+	switch {
+	case place.Kind() == reflect.Bool:
+		value, err := parseBool(text)
+		place.SetBool(value)
+		return err
+	case place.CanInt():
+		value, err := strconv.ParseInt(text, 0, place.Type().Bits())
+		if err != nil {
+			return fmt.Errorf("%q is not a whole number that fits in %d bits", text, place.Type().Bits())
+		}
+		place.SetInt(value)
+	case place.CanFloat():
+		value, err := strconv.ParseFloat(text, 64)
+		place.SetFloat(value)
+		return err
+	default:
+		place.SetString(text)
+	}
+	return nil
+}
+
+func parseBool(text string) (bool, error) {
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, fmt.Errorf("unknown value %q; use true or false", text)
+	}
+	return value, nil
+}
+
+// items splits a list, dropping spaces and empty entries.
+func items(text, separator string) []string {
+	var found []string
+	for item := range strings.SplitSeq(text, separator) {
+		if item = strings.TrimSpace(item); item != "" {
+			found = append(found, item)
+		}
+	}
+	return found
+}
+
+func parsePairs(text, separator string, add func(key, value string) error) error {
+	for _, pair := range items(text, ",") {
+		key, value, ok := strings.Cut(pair, separator)
+		if !ok {
+			return fmt.Errorf("%q is not a pair; write NAME%sVALUE", pair, separator)
+		}
+		if err := add(strings.TrimSpace(key), strings.TrimSpace(value)); err != nil {
+			return fmt.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
+}
+
+func parseAddresses(text string) ([]netip.Addr, error) {
+	var addresses []netip.Addr
+	for _, item := range items(text, ",") {
+		address, err := netip.ParseAddr(item)
+		if err != nil || address.Zone() != "" {
+			return nil, fmt.Errorf("%q is not an IP address", item)
+		}
+		addresses = append(addresses, address.Unmap())
+	}
+	return addresses, nil
+}
+
+func parseTaints(text string) ([]v1.Taint, error) {
+	var taints []v1.Taint
+	for _, item := range items(text, ",") {
+		pair, effect, ok := strings.Cut(item, ":")
+		if !ok {
+			return nil, fmt.Errorf("%q has no effect; write KEY=VALUE:EFFECT", item)
+		}
+		key, value, _ := strings.Cut(pair, "=")
+		taints = append(taints, v1.Taint{Key: key, Value: value, Effect: v1.TaintEffect(effect)})
+	}
+	return taints, nil
+}
+
+func parseReservations(into *[]kubeletv1beta1.MemoryReservation, text string) error {
+	for _, item := range items(text, ";") {
+		number, pairs, ok := strings.Cut(item, ":")
+		node, err := strconv.ParseInt(number, 10, 32)
+		if !ok || err != nil {
+			return fmt.Errorf("%q does not begin with a NUMA node; write it as 0:memory=1Gi", item)
+		}
+		limits := v1.ResourceList{}
+		err = parsePairs(pairs, "=", func(key, value string) (err error) {
+			limits[v1.ResourceName(key)], err = resource.ParseQuantity(value)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		*into = append(*into, kubeletv1beta1.MemoryReservation{NumaNode: int32(node), Limits: limits})
+	}
+	return nil
+}
