@@ -1,0 +1,85 @@
+// Package cri connects to the container runtime and keeps track of what it runs.
+//
+// Events only wake a pod; a look decides. A lost, late or doubled event can
+// therefore delay a pod until the next list, and nothing worse.
+package cri
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+	api "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// maxReply bounds one reply: a list of some ten thousand containers.
+const maxReply = 64 << 20
+
+// A Runtime is a CRI runtime. A call whose context has no deadline gets the
+// request time-out, except a pull, whose deadline is on progress.
+type Runtime struct {
+	api.RuntimeServiceClient
+	api.ImageServiceClient
+
+	// ImageConn carries the image service, and whatever else its server offers.
+	ImageConn *grpc.ClientConn
+	conn      *grpc.ClientConn
+}
+
+// Dial prepares the connections; they are made on first use. An empty image
+// endpoint means the runtime's own.
+func Dial(endpoint, imageEndpoint string, timeout time.Duration) (*Runtime, error) {
+	conn, err := dial(endpoint, timeout)
+	if err != nil {
+		return nil, err
+	}
+	imageConn := conn
+	if imageEndpoint != "" && imageEndpoint != endpoint {
+		if imageConn, err = dial(imageEndpoint, timeout); err != nil {
+			return nil, errors.Join(err, conn.Close())
+		}
+	}
+	return &Runtime{api.NewRuntimeServiceClient(conn), api.NewImageServiceClient(imageConn), imageConn, conn}, nil
+}
+
+func dial(endpoint string, timeout time.Duration) (*grpc.ClientConn, error) {
+	if strings.HasPrefix(endpoint, "/") {
+		endpoint = "unix://" + endpoint
+	}
+	withDeadline := func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, call grpc.UnaryInvoker, options ...grpc.CallOption) error {
+		if _, has := ctx.Deadline(); !has && method != api.ImageService_PullImage_FullMethodName {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, timeout)
+			defer cancel()
+		}
+		return call(ctx, method, request, reply, conn, options...)
+	}
+	conn, err := grpc.NewClient(endpoint,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithUnaryInterceptor(withDeadline),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)),
+		grpc.WithIdleTimeout(0),
+		// Fixed windows spare the pings by which gRPC sizes them on every reply.
+		grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(4<<20),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.6, MaxDelay: time.Second},
+			MinConnectTimeout: 10 * time.Second,
+		}))
+	if err != nil {
+		return nil, fmt.Errorf("container runtime endpoint %q: %w", endpoint, err)
+	}
+	return conn, nil
+}
+
+// Close ends the connections.
+func (r *Runtime) Close() error {
+	if r.ImageConn == r.conn {
+		return r.conn.Close()
+	}
+	return errors.Join(r.conn.Close(), r.ImageConn.Close())
+}

@@ -1,0 +1,214 @@
+package plan
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/agent/internal/podstate"
+)
+
+// keepRunning plans for an admitted pod that has not ended.
+func (p *planner) keepRunning() {
+	p.condemn()
+	p.stopContainers()
+	p.collect()
+	if p.sandbox == nil || p.anyLeftOver() {
+		p.replaceSandbox()
+		p.prefetch()
+		return
+	}
+	if p.initialize() {
+		p.runApps()
+	} else {
+		p.prefetch()
+	}
+	for _, c := range p.containers {
+		if c.Role == podstate.Ephemeral && !p.over(c) {
+			p.run(c, true)
+		}
+	}
+}
+
+// leftOver reports whether a run belongs to an earlier sandbox or round.
+func (p *planner) leftOver(run *podstate.Run) bool {
+	if p.sandbox == nil || run.SandboxID != p.sandbox.ID {
+		return true
+	}
+	c, _ := podstate.ContainerNamed(p.Pod, run.Name)
+	return run.Round < p.round && c.Role != podstate.Ephemeral
+}
+
+func (p *planner) anyLeftOver() bool {
+	return slices.ContainsFunc(p.Seen.Runs, func(run podstate.Run) bool { return run.Alive() && p.leftOver(&run) })
+}
+
+// prerequisites lists what must precede a sandbox or a container, and reports
+// whether all of it is done. An adopted pod needs none of it until then.
+func (p *planner) prerequisites() bool {
+	mounted := p.need(podstate.Step{Verb: podstate.MountVolumes}, "containers are about to start")
+	prepared := p.need(podstate.Step{Verb: podstate.PrepareResources}, "containers are about to start")
+	return mounted && prepared
+}
+
+// replaceSandbox makes a sandbox once nothing is left of the one before.
+func (p *planner) replaceSandbox() {
+	if running := p.inFlight(podstate.RunSandbox, ""); running != nil {
+		p.plan.Actions = append(p.plan.Actions, *running)
+		p.explain(running.Step)
+		return
+	}
+	if p.Seen.AnyAlive() || p.creating() || p.sandbox != nil || !p.stopSandboxes(p.Seen.Sandboxes, "it is not ready") {
+		return
+	}
+	if !p.Pod.Spec.HostNetwork && p.Node.NetworkError != "" {
+		p.wait("", NetworkNotReady, "network is not ready: "+p.Node.NetworkError)
+		return
+	}
+	if !p.prerequisites() {
+		return
+	}
+	action := podstate.Action{Step: podstate.Step{Verb: podstate.RunSandbox}, Why: "the pod has none"}
+	if len(p.Seen.Sandboxes) > 0 {
+		action.Attempt, action.Why = p.Seen.Sandboxes[0].Attempt+1, "the last one died"
+	}
+	p.do(action)
+	p.explain(action.Step)
+}
+
+// NetworkNotReady is the reason of a pod that waits for the pod network.
+const NetworkNotReady = "NetworkNotReady"
+
+// prefetch pulls, once, the images of containers whose turn has yet to come.
+// Under Always a tag is resolved when the container starts, so only the first
+// to start is fetched early.
+func (p *planner) prefetch() {
+	for i, c := range p.containers {
+		first := i == 0 || len(p.Pod.Spec.InitContainers) == 0
+		step := pullStep(c)
+		_, failed := p.Failures[step]
+		listed := slices.ContainsFunc(p.plan.Actions, func(a podstate.Action) bool { return a.Container == c.Name })
+		if !failed && !listed && !p.Done[step] && p.Seen.Latest(c.Name) == nil && (first || c.ImagePullPolicy != v1.PullAlways) {
+			p.do(podstate.Action{Step: step, Why: "it will be needed"})
+		}
+	}
+}
+
+func pullStep(c podstate.Container) podstate.Step {
+	return podstate.Step{Verb: podstate.PullImage, Container: c.Name, Image: c.Image}
+}
+
+// initialize runs init containers in turn and keeps sidecars running. It
+// reports whether app containers may start.
+func (p *planner) initialize() bool {
+	for _, c := range p.containers[:len(p.Pod.Spec.InitContainers)] {
+		done := p.initDone(c)
+		if c.Role == podstate.Sidecar || !done {
+			p.run(c, true)
+		}
+		if !done {
+			return false
+		}
+	}
+	return true
+}
+
+// runApps starts app containers in the order of the spec: users rely on a
+// postStart hook holding back those after it. One that has failed holds back
+// none, and restarts wait for nobody.
+func (p *planner) runApps() {
+	turn := true
+	for _, c := range p.containers {
+		if c.Role != podstate.App || p.over(c) && p.inFlight(podstate.StartContainer, c.Name) == nil {
+			continue
+		}
+		if busy := p.run(c, turn || p.current(c) != nil); busy {
+			turn = false
+		}
+	}
+}
+
+// run plans a container's next start, if it needs one. Until it is its turn,
+// only its image is pulled. It reports whether the start is making headway.
+func (p *planner) run(c podstate.Container, turn bool) (busy bool) {
+	if starting := p.inFlight(podstate.StartContainer, c.Name); starting != nil {
+		p.plan.Actions = append(p.plan.Actions, *starting)
+		return p.noteFailure(starting.Step)
+	}
+	start := podstate.Action{
+		Step: podstate.Step{Verb: podstate.StartContainer, Container: c.Name, Image: c.Image},
+		Why:  "it has not run yet", SandboxID: p.sandbox.ID, Round: p.round,
+	}
+	switch last := p.Seen.Latest(c.Name); {
+	case last == nil:
+	case last.Alive():
+		return false
+	case last.State == podstate.Created && last.SandboxID != p.sandbox.ID:
+		return true // It is being removed, which frees its attempt.
+	case last.State == podstate.Created:
+		// It may be starting at this moment: never replace it.
+		start.ID, start.Attempt, start.Why = last.ID, uint32(last.Attempt), "it was created but not started"
+		p.do(start)
+		return p.noteFailure(start.Step)
+	case p.backingOff(c, last):
+		return false
+	default:
+		start.Attempt, start.Streak, start.Why = uint32(last.Attempt)+1, streak(c, last)+1, p.whyEnded(last)
+		if outdated(c, last) {
+			start.Streak = 0
+		}
+	}
+	ready := p.prerequisites()
+	if pull := pullStep(c); !p.Done[pull] {
+		p.do(podstate.Action{Step: pull, Why: "the container is about to start"})
+		_, startFailed := p.Failures[start.Step]
+		p.noteFailure(start.Step)
+		return p.noteFailure(pull) && !startFailed
+	}
+	if ready && turn {
+		p.do(start)
+	}
+	return p.noteFailure(start.Step)
+}
+
+func (p *planner) whyEnded(run *podstate.Run) string {
+	if stop, stopped := p.Memory.Stops[run.ID]; stopped {
+		return "it " + stop.Why
+	}
+	return fmt.Sprintf("it exited with code %d (%s)", run.ExitCode, run.Reason)
+}
+
+// backingOff reports whether a container must wait before it runs again.
+func (p *planner) backingOff(c podstate.Container, last *podstate.Run) bool {
+	delay := p.Node.BackOff.After(streak(c, last))
+	clockWentBack := last.FinishedAt.After(p.Now.Add(time.Second))
+	if delay == 0 || clockWentBack || p.due(last.FinishedAt.Add(delay)) {
+		return false
+	}
+	p.wait(c.Name, podstate.CrashLoopBackOff, fmt.Sprintf("back-off %s restarting failed container=%s pod=%s_%s(%s): %s",
+		delay, c.Name, p.Pod.Name, p.Pod.Namespace, p.Pod.UID, p.whyEnded(last)))
+	return true
+}
+
+// noteFailure makes a step's trouble its container's reason to wait, and
+// reports whether the step has never failed.
+func (p *planner) noteFailure(step podstate.Step) bool {
+	failure, failed := p.Failures[step]
+	if !failed {
+		if cause := p.Progress[step]; cause != "" {
+			p.wait(step.Container, podstate.ContainerCreating, cause)
+		}
+		return true
+	}
+	// Tools look for either reason, so each pause shows the one and then the other.
+	if pause := failure.RetryAt.Sub(failure.At); failure.Reason == podstate.ErrImagePull && p.due(failure.At.Add(min(pause/2, 15*time.Second))) {
+		failure.Wait = podstate.Wait{
+			Reason:  podstate.ImagePullBackOff,
+			Message: fmt.Sprintf("Back-off pulling image %q: %s", step.Image, failure.Message),
+		}
+	}
+	p.wait(step.Container, failure.Reason, failure.Message)
+	return false
+}

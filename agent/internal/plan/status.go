@@ -1,0 +1,121 @@
+package plan
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"deckhand/agent/internal/podstate"
+)
+
+// Status returns the agent's part of a pod's API status, given the plan that
+// was made from the same input. It holds no condition that others own.
+func Status(in *Input, plan Plan) v1.PodStatus {
+	p := newPlanner(in)
+	p.plan = plan
+	status := v1.PodStatus{
+		ObservedGeneration: in.Pod.Generation,
+		Phase:              p.phase(),
+		QOSClass:           podstate.QOSClass(in.Pod),
+	}
+	if !in.Memory.StartTime.IsZero() {
+		status.StartTime = new(apiTime(in.Memory.StartTime))
+	}
+	if end := in.Memory.Ending; end != nil && podstate.Terminal(status.Phase) {
+		status.Reason, status.Message = cmp.Or(end.Reason, in.Previous.Reason), cmp.Or(end.Message, in.Previous.Message)
+		if end.Cause == podstate.Rejected && len(in.Previous.ContainerStatuses) == 0 {
+			return status
+		}
+	}
+	p.setAddresses(&status)
+	for _, c := range p.containers {
+		list := &status.ContainerStatuses
+		switch c.Role {
+		case podstate.Init, podstate.Sidecar:
+			list = &status.InitContainerStatuses
+		case podstate.Ephemeral:
+			list = &status.EphemeralContainerStatuses
+		}
+		*list = append(*list, p.containerStatus(c))
+	}
+	byName := func(a, b v1.ContainerStatus) int { return cmp.Compare(a.Name, b.Name) }
+	slices.SortFunc(status.ContainerStatuses, byName)
+	slices.SortFunc(status.EphemeralContainerStatuses, byName)
+	status.Conditions = p.conditions(&status)
+	return status
+}
+
+// apiTime keeps only what the API stores, so that a status equals its own echo.
+func apiTime(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Second)) }
+
+// terminal reports whether the pod has stopped and given back its resources.
+func (p *planner) terminal() bool { return p.plan.Stage >= podstate.Stopped }
+
+// phase never goes back, and turns terminal only when a successor would fit.
+func (p *planner) phase() v1.PodPhase {
+	if podstate.Terminal(p.Previous.Phase) {
+		return p.Previous.Phase
+	}
+	allRan, allSucceeded := true, true
+	for _, c := range p.containers {
+		if c.Role == podstate.App {
+			run := p.Seen.LatestStarted(c.Name)
+			allRan = allRan && run != nil && (run.Attempt > 0 || run.State != podstate.Running || !p.inPostStart(c))
+			allSucceeded = allSucceeded && run != nil && run.ExitCode == 0
+		}
+	}
+	switch {
+	case p.terminal() && allSucceeded && !p.Memory.Ending.Fails():
+		return v1.PodSucceeded
+	case p.terminal():
+		return v1.PodFailed
+	case allRan || p.Previous.Phase == v1.PodRunning:
+		return v1.PodRunning
+	}
+	return v1.PodPending
+}
+
+func (p *planner) setAddresses(status *v1.PodStatus) {
+	for _, ip := range p.Node.IPs {
+		status.HostIP = p.Node.IPs[0]
+		status.HostIPs = append(status.HostIPs, v1.HostIP{IP: ip})
+	}
+	ips := PodIPs(p.Pod, p.sandbox, p.Node.IPs)
+	if len(ips) == 0 { // A stopped pod is still known by its last address.
+		status.PodIP, status.PodIPs = p.Previous.PodIP, p.Previous.PodIPs
+	}
+	for _, ip := range ips {
+		status.PodIP = ips[0]
+		status.PodIPs = append(status.PodIPs, v1.PodIP{IP: ip})
+	}
+}
+
+// PodIPs returns a pod's addresses: one for each family, that of the node's
+// first address first. The sandbox may be nil.
+func PodIPs(pod *v1.Pod, sandbox *podstate.Sandbox, nodeIPs []string) []string {
+	if pod.Spec.HostNetwork {
+		return nodeIPs
+	}
+	if sandbox == nil {
+		return nil
+	}
+	sixFirst := false
+	if len(nodeIPs) > 0 {
+		node, err := netip.ParseAddr(nodeIPs[0])
+		sixFirst = err == nil && node.Is6()
+	}
+	var ips []string
+	for _, six := range []bool{sixFirst, !sixFirst} {
+		for _, text := range sandbox.IPs {
+			if ip, err := netip.ParseAddr(text); err == nil && ip.Unmap().Is6() == six {
+				ips = append(ips, ip.Unmap().String())
+				break
+			}
+		}
+	}
+	return ips
+}

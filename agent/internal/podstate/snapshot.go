@@ -1,0 +1,52 @@
+package podstate
+
+import (
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A Stage is how far a pod has come. It only moves forward.
+type Stage int
+
+// The stages of a pod.
+const (
+	Admitting Stage = iota
+	Active
+	Stopping // it has an ending, and may still run or hold resources
+	Stopped  // its phase is terminal; volumes may still be mounted
+	Removed  // nothing of it is left on the node
+)
+
+func (s Stage) String() string {
+	return [...]string{"Admitting", "Active", "Stopping", "Stopped", "Removed"}[s]
+}
+
+// A Snapshot is one pod at one moment. Neither it nor anything that it points
+// to is modified after it has been published.
+type Snapshot struct {
+	Pod       *v1.Pod // with the live status
+	Stage     Stage
+	MirrorUID types.UID // of a static pod's mirror, if it has one
+
+	SandboxID    string // of the ready sandbox, if there is one
+	CgroupParent string
+	LogDir       string
+
+	Seen     Observation
+	Memory   Memory
+	Waits    map[string]Wait // by container; "" is the pod as a whole
+	Timeline []Moment        // oldest first
+}
+
+// A Moment is an entry in a pod's timeline: an action, a decision or an exit.
+type Moment struct {
+	At        time.Time     `json:"at"`
+	Took      time.Duration `json:"took,omitempty"`
+	What      string        `json:"what"`
+	Container string        `json:"container,omitempty"`
+	Why       string        `json:"why,omitempty"`
+	Error     string        `json:"error,omitempty"`
+	Ongoing   bool          `json:"ongoing,omitempty"`
+}

@@ -1,0 +1,169 @@
+package podstate
+
+import (
+	"iter"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/utils/ptr"
+)
+
+// A Source is where pods come from.
+type Source string
+
+// The sources, named as in [AnnotationSource].
+const (
+	FromAPI  Source = "api"
+	FromFile Source = "file"
+	FromURL  Source = "http"
+)
+
+// An Origin says where one pod came from.
+type Origin struct {
+	Source Source `json:"source,omitempty"`
+	File   string `json:"file,omitempty"` // of a pod from the manifest folder
+	Hash   string `json:"hash,omitempty"` // of a static pod's manifest
+}
+
+// Static reports whether the pod came from a manifest.
+func (o Origin) Static() bool { return o.Source == FromFile || o.Source == FromURL }
+
+// A Role is the part that a container plays in its pod.
+type Role int
+
+// The roles of a [Container].
+const (
+	App Role = iota
+	Init
+	Sidecar
+	Ephemeral
+)
+
+// A Container is one container's spec with its role.
+type Container struct {
+	*v1.Container
+	Role   Role
+	Target string // the container whose processes an ephemeral one sees
+}
+
+// Containers yields init containers and sidecars, then app containers, then
+// ephemeral ones, each in the order of the spec.
+func Containers(pod *v1.Pod) iter.Seq[Container] {
+	return func(yield func(Container) bool) {
+		for i := range pod.Spec.InitContainers {
+			c := Container{Container: &pod.Spec.InitContainers[i], Role: Init}
+			if ptr.Deref(c.RestartPolicy, "") == v1.ContainerRestartPolicyAlways {
+				c.Role = Sidecar
+			}
+			if !yield(c) {
+				return
+			}
+		}
+		for i := range pod.Spec.Containers {
+			if !yield(Container{Container: &pod.Spec.Containers[i], Role: App}) {
+				return
+			}
+		}
+		for i := range pod.Spec.EphemeralContainers {
+			e := &pod.Spec.EphemeralContainers[i]
+			if !yield(Container{(*v1.Container)(&e.EphemeralContainerCommon), Ephemeral, e.TargetContainerName}) {
+				return
+			}
+		}
+	}
+}
+
+// ContainerNamed finds a container of any role.
+func ContainerNamed(pod *v1.Pod, name string) (Container, bool) {
+	for c := range Containers(pod) {
+		if c.Name == name {
+			return c, true
+		}
+	}
+	return Container{}, false
+}
+
+// About returns what an event about the named container refers to: the pod, if
+// it has no such container.
+func About(pod *v1.Pod, container string) runtime.Object {
+	c, found := ContainerNamed(pod, container)
+	if !found {
+		return pod
+	}
+	list := [...]string{App: "containers", Init: "initContainers", Sidecar: "initContainers", Ephemeral: "ephemeralContainers"}[c.Role]
+	return &v1.ObjectReference{
+		APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID,
+		ResourceVersion: pod.ResourceVersion, FieldPath: "spec." + list + "{" + container + "}",
+	}
+}
+
+// GracePeriod returns how long the pod's containers get to stop, unless a
+// deletion or a probe says otherwise.
+func GracePeriod(pod *v1.Pod) time.Duration {
+	return Seconds(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, v1.DefaultTerminationGracePeriodSeconds))
+}
+
+// Seconds converts a count from a spec. It saturates at a century, so that a
+// huge grace period cannot overflow into none.
+func Seconds(n int64) time.Duration {
+	const century = 100 * 365 * 24 * 3600
+	return time.Duration(min(max(n, 0), century)) * time.Second
+}
+
+// Terminal reports whether a phase is final.
+func Terminal(phase v1.PodPhase) bool { return phase == v1.PodSucceeded || phase == v1.PodFailed }
+
+// Condition returns the condition of that type, or nil.
+func Condition(status *v1.PodStatus, kind v1.PodConditionType) *v1.PodCondition {
+	for i := range status.Conditions {
+		if status.Conditions[i].Type == kind {
+			return &status.Conditions[i]
+		}
+	}
+	return nil
+}
+
+// ContainerStatus returns the status of a container of any role, or nil.
+func ContainerStatus(status *v1.PodStatus, name string) *v1.ContainerStatus {
+	for _, list := range [][]v1.ContainerStatus{status.InitContainerStatuses, status.ContainerStatuses, status.EphemeralContainerStatuses} {
+		for i := range list {
+			if list[i].Name == name {
+				return &list[i]
+			}
+		}
+	}
+	return nil
+}
+
+// QOSClass returns the class that the API server gave the pod, or would give it.
+func QOSClass(pod *v1.Pod) v1.PodQOSClass {
+	if pod.Status.QOSClass != "" {
+		return pod.Status.QOSClass
+	}
+	var all []v1.ResourceRequirements
+	if r := pod.Spec.Resources; r != nil && len(r.Requests)+len(r.Limits) > 0 {
+		all = append(all, *r)
+	} else {
+		for c := range Containers(pod) {
+			if c.Role != Ephemeral {
+				all = append(all, c.Resources)
+			}
+		}
+	}
+	asks, exact := false, true
+	for _, r := range all {
+		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
+			request, limit := r.Requests[name], r.Limits[name]
+			asks = asks || !request.IsZero() || !limit.IsZero()
+			exact = exact && !limit.IsZero() && limit.Equal(request)
+		}
+	}
+	switch {
+	case !asks:
+		return v1.PodQOSBestEffort
+	case exact:
+		return v1.PodQOSGuaranteed
+	}
+	return v1.PodQOSBurstable
+}
