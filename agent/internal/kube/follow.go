@@ -43,7 +43,7 @@ type Handler[T any] struct {
 // reports a state older than one that it has reported.
 func (r Resource[T]) Follow(ctx context.Context, fieldSelector string, handler Handler[T]) {
 	logger := klog.FromContext(ctx).WithValues("resource", r.plural, "namespace", r.namespace, "selector", fieldSelector)
-	backoff := Backoff{First: 10 * time.Millisecond, Limit: 8 * time.Second}
+	backoff := Backoff{First: 10 * time.Millisecond, Limit: 5 * time.Second}
 	var (
 		version      string // empty when a list is due
 		failingSince time.Time
