@@ -1,0 +1,185 @@
+// Package crispec turns a pod into the configurations that CRI takes. It does
+// no I/O of its own: what it needs from the node is passed in.
+package crispec
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/node/util/sysctl"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/internal/expand"
+)
+
+// Node holds the node's settings that shape every pod.
+type Node struct {
+	ClusterDNS     []string
+	ClusterDomain  string
+	SeccompDir     string // of Localhost profiles
+	SeccompDefault bool
+	// AlsoMasked are paths of this machine to mask, beyond the fixed ones.
+	AlsoMasked []string
+}
+
+// A Pod is a pod with what the node has given it.
+type Pod struct {
+	*v1.Pod
+	Origin              podstate.Origin
+	NodeIPs             []string
+	LogDir              string
+	CgroupParent        string
+	Resources, Overhead *cri.LinuxContainerResources
+	VolumeGroups        []int64          // that its persistent volumes ask for
+	IDs                 []*cri.IDMapping // of its user namespace; nil for the host's
+	// ResolvConf is the node's file, or nil if the node is set to use none.
+	ResolvConf []byte
+}
+
+// Sandbox returns a sandbox's configuration, and what to warn of about its DNS.
+func (n *Node) Sandbox(pod Pod, attempt uint32) (*cri.PodSandboxConfig, []podstate.Wait, error) {
+	dns, warnings := n.dns(pod)
+	config := &cri.PodSandboxConfig{
+		Metadata:     &cri.PodSandboxMetadata{Name: pod.Name, Namespace: pod.Namespace, Uid: string(pod.UID), Attempt: attempt},
+		LogDirectory: pod.LogDir,
+		DnsConfig:    dns,
+		PortMappings: portMappings(pod.Pod),
+		Labels:       map[string]string{},
+		Annotations:  map[string]string{},
+		Linux: &cri.LinuxPodSandboxConfig{
+			CgroupParent: pod.CgroupParent, Resources: pod.Resources, Overhead: pod.Overhead,
+			SecurityContext: sandboxSecurity(pod), Sysctls: map[string]string{},
+		},
+	}
+	maps.Copy(config.Labels, pod.Labels)
+	maps.Copy(config.Labels, podLabels(pod.Pod))
+	maps.Copy(config.Annotations, pod.Annotations)
+	if pod.Origin.Static() {
+		config.Annotations[podstate.AnnotationManifestHash] = pod.Origin.Hash
+		config.Annotations[podstate.AnnotationManifestFile] = pod.Origin.File
+	}
+	for _, setting := range podSecurity(pod.Pod).Sysctls {
+		config.Linux.Sysctls[sysctl.NormalizeName(setting.Name)] = setting.Value
+	}
+	var err error
+	if !pod.Spec.HostNetwork {
+		config.Hostname, err = n.kernelHostname(pod.Pod)
+	}
+	return config, warnings, err
+}
+
+func podLabels(pod *v1.Pod) map[string]string {
+	return map[string]string{
+		podstate.LabelPodName: pod.Name, podstate.LabelPodNamespace: pod.Namespace, podstate.LabelPodUID: string(pod.UID),
+	}
+}
+
+func portMappings(pod *v1.Pod) []*cri.PortMapping {
+	var mappings []*cri.PortMapping
+	seen := map[v1.ContainerPort]bool{}
+	for c := range podstate.Containers(pod) {
+		for _, port := range c.Ports {
+			if port.Name = ""; seen[port] || c.Role != podstate.App && c.Role != podstate.Sidecar {
+				continue
+			}
+			seen[port] = true
+			mappings = append(mappings, &cri.PortMapping{
+				Protocol:      cri.Protocol(cri.Protocol_value[string(port.Protocol)]),
+				ContainerPort: port.ContainerPort, HostPort: port.HostPort, HostIp: port.HostIP,
+			})
+		}
+	}
+	return mappings
+}
+
+// A Container is one attempt of a container, with what has been prepared for it.
+type Container struct {
+	podstate.Container
+	Start    podstate.Action
+	Image    *cri.Image
+	Handler  string
+	Env      *Env
+	TargetID string // of the container whose processes it sees
+	Mounts   []*cri.Mount
+	Devices  []*cri.Device
+}
+
+// Container returns a container's configuration, but for its resources.
+func (n *Node) Container(pod Pod, c Container) (*cri.ContainerConfig, error) {
+	security, err := n.containerSecurity(pod, c)
+	if err != nil {
+		return nil, err
+	}
+	config := &cri.ContainerConfig{
+		Metadata:    &cri.ContainerMetadata{Name: c.Name, Attempt: c.Start.Attempt},
+		Image:       &cri.ImageSpec{Image: c.Image.GetId(), UserSpecifiedImage: c.Container.Image, RuntimeHandler: c.Handler},
+		Command:     expand.All(c.Command, c.Env.Lookup),
+		Args:        expand.All(c.Args, c.Env.Lookup),
+		WorkingDir:  c.WorkingDir,
+		Envs:        c.Env.list,
+		Mounts:      c.Mounts,
+		Devices:     c.Devices,
+		Labels:      podLabels(pod.Pod),
+		Annotations: containerMarks(pod.Pod, c),
+		LogPath:     fmt.Sprintf("%s/%d.log", c.Name, c.Start.Attempt),
+		Stdin:       c.Stdin, StdinOnce: c.StdinOnce, Tty: c.TTY,
+		Linux: &cri.LinuxContainerConfig{SecurityContext: security},
+	}
+	config.Labels[podstate.LabelContainerName] = c.Name
+	if c.Lifecycle != nil && c.Lifecycle.StopSignal != nil {
+		name := strings.NewReplacer("+", "PLUS", "-", "MINUS").Replace(string(*c.Lifecycle.StopSignal))
+		signal, known := cri.Signal_value["SIGNAL_"+name]
+		if !known {
+			return nil, fmt.Errorf("lifecycle.stopSignal: unknown signal %q", *c.Lifecycle.StopSignal)
+		}
+		config.StopSignal = cri.Signal(signal)
+	}
+	return config, nil
+}
+
+// containerMarks are enough to stop the container properly once its pod is forgotten.
+func containerMarks(pod *v1.Pod, c Container) map[string]string {
+	marks := map[string]string{
+		podstate.AnnotationHash:          podstate.ContainerHash(c.Container.Container),
+		podstate.AnnotationRestartCount:  strconv.Itoa(int(c.Start.Attempt)),
+		podstate.AnnotationMessagePath:   c.TerminationMessagePath,
+		podstate.AnnotationMessagePolicy: string(cmp.Or(c.TerminationMessagePolicy, v1.TerminationMessageReadFile)),
+		podstate.AnnotationGracePeriod:   strconv.Itoa(int(podstate.GracePeriod(pod).Seconds())),
+		podstate.AnnotationStreak:        strconv.Itoa(c.Start.Streak),
+		podstate.AnnotationRound:         strconv.Itoa(c.Start.Round),
+	}
+	if len(c.Ports) > 0 {
+		ports, _ := json.Marshal(c.Ports) // API types always encode.
+		marks[podstate.AnnotationPorts] = string(ports)
+	}
+	if c.Lifecycle != nil && c.Lifecycle.PreStop != nil {
+		hook, _ := json.Marshal(c.Lifecycle.PreStop)
+		marks[podstate.AnnotationPreStop] = string(hook)
+	}
+	return marks
+}
+
+// Recover fills in, from the marks on its containers, as much of a forgotten
+// pod's spec as stopping it takes. A damaged mark only costs its hook.
+func Recover(pod *v1.Pod, seen *podstate.Observation) {
+	for _, run := range seen.Runs {
+		if _, known := podstate.ContainerNamed(pod, run.Name); known {
+			continue
+		}
+		c, hook := v1.Container{Name: run.Name, Image: run.Image}, &v1.LifecycleHandler{}
+		_ = json.Unmarshal([]byte(run.Annotations[podstate.AnnotationPorts]), &c.Ports)
+		if json.Unmarshal([]byte(run.Annotations[podstate.AnnotationPreStop]), hook) == nil {
+			c.Lifecycle = &v1.Lifecycle{PreStop: hook}
+		}
+		if grace, err := strconv.ParseInt(run.Annotations[podstate.AnnotationGracePeriod], 10, 64); err == nil {
+			pod.Spec.TerminationGracePeriodSeconds = &grace
+		}
+		pod.Spec.Containers = append(pod.Spec.Containers, c)
+	}
+}

@@ -1,0 +1,182 @@
+package images
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/url"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/klog/v2"
+)
+
+// Credentials finds the logins for a registry. No error or log line of this
+// package holds any part of one.
+type Credentials struct {
+	Secrets interface {
+		Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
+	}
+	Events interface {
+		Event(about runtime.Object, eventType, reason, message string)
+	}
+	// Homes are searched in turn for config.json, and then for .dockercfg.
+	// The first file found serves every pod.
+	Homes     []string
+	Providers []*Provider
+}
+
+// A keyring holds logins by the registry, and optional path, that they are for.
+type keyring map[string]login
+
+type login struct {
+	Username      string `json:"username"`
+	Password      string `json:"password"`
+	Auth          string `json:"auth"`
+	IdentityToken string `json:"identitytoken"`
+	RegistryToken string `json:"registrytoken"`
+}
+
+// For returns the logins to try for a repository: the pod's, the node's, and
+// then those of providers. A source that fails is reported and passed over.
+func (c *Credentials) For(ctx context.Context, pod *v1.Pod, repository string) []*cri.AuthConfig {
+	var logins []*cri.AuthConfig
+	for _, ref := range pod.Spec.ImagePullSecrets {
+		if ref.Name == "" {
+			continue
+		}
+		ring, err := c.fromSecret(ctx, pod.Namespace, ref.Name)
+		if err != nil && ctx.Err() == nil {
+			c.Events.Event(pod, v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
+				fmt.Sprintf("Unable to use image pull secret %s, so the pull may not succeed: %v", ref.Name, err))
+		}
+		logins = append(logins, ring.matching(repository)...)
+	}
+	ring, err := c.fromNode()
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot use the node's registry logins")
+	}
+	logins = append(logins, ring.matching(repository)...)
+	for _, provider := range c.Providers {
+		ring, err := provider.provide(ctx, pod, repository)
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "Image credential provider failed", "provider", provider.config.Name, "image", repository)
+		}
+		logins = append(logins, ring.matching(repository)...)
+	}
+	return logins
+}
+
+func (c *Credentials) fromSecret(ctx context.Context, namespace, name string) (keyring, error) {
+	secret, err := c.Secrets.Secret(ctx, namespace, name)
+	switch {
+	case err != nil:
+		return nil, err
+	case secret.Type == v1.SecretTypeDockerConfigJson:
+		return parseKeyring(secret.Data[v1.DockerConfigJsonKey], false)
+	case secret.Type == v1.SecretTypeDockercfg:
+		return parseKeyring(secret.Data[v1.DockerConfigKey], true)
+	}
+	return nil, fmt.Errorf("its type is %s; use %s", secret.Type, v1.SecretTypeDockerConfigJson)
+}
+
+func (c *Credentials) fromNode() (keyring, error) {
+	for _, name := range []string{"config.json", ".docker/config.json", ".dockercfg"} {
+		for _, home := range c.Homes {
+			file := filepath.Join(home, name)
+			data, err := os.ReadFile(file)
+			if errors.Is(err, os.ErrNotExist) {
+				continue
+			}
+			if err != nil {
+				return nil, err
+			}
+			ring, err := parseKeyring(data, name == ".dockercfg")
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", file, err)
+			}
+			return ring, nil
+		}
+	}
+	return nil, nil
+}
+
+// parseKeyring reads Docker's config.json, or its older form with no "auths" level.
+func parseKeyring(data []byte, legacy bool) (keyring, error) {
+	var file struct {
+		Auths keyring `json:"auths"`
+	}
+	data = []byte(strings.TrimPrefix(string(data), "\ufeff"))
+	var err error
+	if legacy {
+		err = json.Unmarshal(data, &file.Auths)
+	} else {
+		err = json.Unmarshal(data, &file)
+	}
+	if err != nil { // The decoder's own error may quote the text.
+		return nil, errors.New("it is not JSON in Docker's format; make it with docker login or kubectl create secret docker-registry")
+	}
+	for key, entry := range file.Auths {
+		if entry.Auth == "" {
+			continue
+		}
+		pair, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(entry.Auth), "="))
+		var whole bool
+		if entry.Username, entry.Password, whole = strings.Cut(string(pair), ":"); err != nil || !whole {
+			return nil, fmt.Errorf("auth of %q is not the base64 of USER:PASSWORD", key)
+		}
+		file.Auths[key] = entry
+	}
+	return file.Auths, nil
+}
+
+// matching returns the logins for a repository, the most specific first.
+func (k keyring) matching(repository string) []*cri.AuthConfig {
+	keys := slices.DeleteFunc(slices.Collect(maps.Keys(k)), func(key string) bool { return !matches(key, repository) })
+	slices.SortFunc(keys, func(a, b string) int {
+		return cmp.Or(cmp.Compare(withoutScheme(b), withoutScheme(a)), cmp.Compare(a, b))
+	})
+	var logins []*cri.AuthConfig
+	for _, key := range keys {
+		l := k[key]
+		logins = append(logins, &cri.AuthConfig{Username: l.Username, Password: l.Password, IdentityToken: l.IdentityToken, RegistryToken: l.RegistryToken})
+	}
+	return logins
+}
+
+func withoutScheme(key string) string {
+	return strings.TrimPrefix(strings.TrimPrefix(key, "https://"), "http://")
+}
+
+// matches reports whether a key covers a repository: the ports are equal, each
+// label of the host matches a glob, and the key's path is a prefix.
+func matches(key, repository string) bool {
+	pattern, patternErr := url.Parse("https://" + withoutScheme(key))
+	target, targetErr := url.Parse("https://" + repository)
+	if patternErr != nil || targetErr != nil || pattern.Port() != target.Port() {
+		return false
+	}
+	prefix := pattern.Path
+	if strings.HasPrefix(prefix, "/v1/") || strings.HasPrefix(prefix, "/v2/") { // The API's version, not a repository.
+		prefix = prefix[len("/v1"):]
+	}
+	host := pattern.Hostname()
+	if host == "index.docker.io" {
+		host = "docker.io"
+	}
+	return strings.HasPrefix(target.Path, prefix) && slices.EqualFunc(strings.Split(host, "."), strings.Split(target.Hostname(), "."),
+		func(glob, label string) bool {
+			matched, _ := path.Match(glob, label) // A malformed glob matches nothing.
+			return matched
+		})
+}

@@ -1,0 +1,162 @@
+package manifest
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
+)
+
+const unbounded = math.MaxInt64
+
+func inRange(least, most int64) string {
+	if most == unbounded {
+		return fmt.Sprintf("must be %d or more", least)
+	}
+	return fmt.Sprintf("must be between %d and %d", least, most)
+}
+
+func isIP(text string) []string {
+	if _, err := netip.ParseAddr(text); err != nil {
+		return []string{"must be an IP address"}
+	}
+	return nil
+}
+
+func isOneWord(text string) []string {
+	if len(strings.Fields(text)) != 1 || strings.TrimSpace(text) != text {
+		return []string{"must be one word, with no white space"}
+	}
+	return nil
+}
+
+func (k *checker) metadata(meta *metav1.ObjectMeta) {
+	at := field.NewPath("metadata")
+	fill(&meta.Namespace, metav1.NamespaceDefault)
+	k.form(at.Child("name"), meta.Name, validation.IsDNS1123Subdomain)
+	k.form(at.Child("namespace"), meta.Namespace, validation.IsDNS1123Label)
+	k.optionalForm(at.Child("uid"), strings.ToLower(string(meta.UID)), validation.IsDNS1123Label) // It names folders and cgroups.
+	k.add(metavalidation.ValidateLabels(meta.Labels, at.Child("labels"))...)
+	k.add(apivalidation.ValidateAnnotations(meta.Annotations, at.Child("annotations"))...)
+}
+
+// reference refuses a reference to an API object. With no cluster, the folder's
+// own ConfigMaps and Secrets are local, and may be named.
+func (k *checker) reference(at *field.Path, present, local bool) {
+	if !local {
+		k.forbid(at, present, "a static pod cannot refer to an API object; remove this, or create the pod with kubectl")
+	} else if !k.standalone {
+		k.forbid(at, present, "in a cluster, a static pod cannot refer to an API object; use a hostPath volume, or create the pod with kubectl")
+	}
+}
+
+func validatePod(pod *v1.Pod, standalone bool) field.ErrorList {
+	k, spec, at := &checker{standalone: standalone}, &pod.Spec, field.NewPath("spec")
+	k.metadata(&pod.ObjectMeta)
+	oneOf(k, at.Child("restartPolicy"), &spec.RestartPolicy, v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever)
+	between(k, at.Child("terminationGracePeriodSeconds"), spec.TerminationGracePeriodSeconds, 0, unbounded)
+	between(k, at.Child("activeDeadlineSeconds"), spec.ActiveDeadlineSeconds, 1, math.MaxInt32)
+	k.add(metavalidation.ValidateLabels(spec.NodeSelector, at.Child("nodeSelector"))...)
+	k.reference(at.Child("serviceAccountName"), spec.ServiceAccountName != "", false)
+	k.reference(at.Child("resourceClaims"), len(spec.ResourceClaims) > 0, false)
+	k.reference(at.Child("imagePullSecrets"), len(spec.ImagePullSecrets) > 0, true)
+	k.forbid(at.Child("ephemeralContainers"), len(spec.EphemeralContainers) > 0, "they cannot be part of a manifest; list them under containers")
+	k.forbid(at.Child("shareProcessNamespace"), spec.HostPID && ptr.Deref(spec.ShareProcessNamespace, false), "set this or hostPID, not both")
+	k.forbid(at.Child("hostUsers"), !ptr.Deref(spec.HostUsers, true) && (spec.HostNetwork || spec.HostPID || spec.HostIPC),
+		"a pod with a user namespace cannot share the host's other namespaces")
+	if spec.Resources != nil {
+		k.resources(at.Child("resources"), spec.Resources)
+	}
+	k.network(at, spec)
+	k.podSecurity(at.Child("securityContext"), spec.SecurityContext)
+
+	scope := podScope{spec: spec, volumes: map[string]bool{}, names: map[string]bool{}, hostPorts: map[string]bool{}}
+	for i := range spec.Volumes {
+		k.volume(at.Child("volumes").Index(i), &spec.Volumes[i], scope.volumes)
+	}
+	if len(spec.Containers) == 0 {
+		k.add(field.Required(at.Child("containers"), "a pod needs at least one container"))
+	}
+	for i := range spec.InitContainers {
+		k.container(at.Child("initContainers").Index(i), &spec.InitContainers[i], scope, true)
+	}
+	for i := range spec.Containers {
+		k.container(at.Child("containers").Index(i), &spec.Containers[i], scope, false)
+	}
+	return k.problems
+}
+
+func (k *checker) network(at *field.Path, spec *v1.PodSpec) {
+	k.optionalForm(at.Child("hostname"), spec.Hostname, validation.IsDNS1123Label)
+	k.optionalForm(at.Child("subdomain"), spec.Subdomain, validation.IsDNS1123Label)
+	k.optionalForm(at.Child("hostnameOverride"), ptr.Deref(spec.HostnameOverride, ""), validation.IsDNS1123Subdomain)
+	for i, alias := range spec.HostAliases {
+		k.form(at.Child("hostAliases").Index(i).Child("ip"), alias.IP, isIP)
+		for j, name := range alias.Hostnames {
+			k.form(at.Child("hostAliases").Index(i).Child("hostnames").Index(j), name, validation.IsDNS1123Subdomain)
+		}
+	}
+	oneOf(k, at.Child("dnsPolicy"), &spec.DNSPolicy, v1.DNSClusterFirst, v1.DNSClusterFirstWithHostNet, v1.DNSDefault, v1.DNSNone)
+	at, dns := at.Child("dnsConfig"), ptr.Deref(spec.DNSConfig, v1.PodDNSConfig{})
+	if spec.DNSPolicy == v1.DNSNone && len(dns.Nameservers) == 0 {
+		k.add(field.Required(at.Child("nameservers"), "dnsPolicy None needs at least one"))
+	}
+	k.forbid(at.Child("nameservers"), len(dns.Nameservers) > 3, "give at most 3")
+	for i, server := range dns.Nameservers {
+		k.form(at.Child("nameservers").Index(i), server, isIP)
+	}
+	for i, domain := range dns.Searches {
+		k.form(at.Child("searches").Index(i), domain, isOneWord)
+	}
+	for i, option := range dns.Options {
+		k.form(at.Child("options").Index(i), option.Name+ptr.Deref(option.Value, ""), isOneWord)
+	}
+}
+
+func (k *checker) podSecurity(at *field.Path, s *v1.PodSecurityContext) {
+	k.identity(at, s.RunAsUser, s.RunAsGroup, s.SeccompProfile, s.AppArmorProfile)
+	between(k, at.Child("fsGroup"), s.FSGroup, 0, math.MaxInt32)
+	for i := range s.SupplementalGroups {
+		between(k, at.Child("supplementalGroups").Index(i), &s.SupplementalGroups[i], 0, math.MaxInt32)
+	}
+	oneOf(k, at.Child("fsGroupChangePolicy"), s.FSGroupChangePolicy, v1.FSGroupChangeAlways, v1.FSGroupChangeOnRootMismatch)
+	oneOf(k, at.Child("supplementalGroupsPolicy"), s.SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge, v1.SupplementalGroupsPolicyStrict)
+	oneOf(k, at.Child("seLinuxChangePolicy"), s.SELinuxChangePolicy, v1.SELinuxChangePolicyMountOption, v1.SELinuxChangePolicyRecursive)
+	seen := map[string]bool{}
+	for i, sysctl := range s.Sysctls {
+		name := at.Child("sysctls").Index(i).Child("name")
+		k.form(name, strings.NewReplacer("/", ".", "_", "-").Replace(sysctl.Name), validation.IsDNS1123Subdomain)
+		k.unique(name, sysctl.Name, seen)
+	}
+}
+
+// identity checks what the security contexts of pods and containers share.
+func (k *checker) identity(at *field.Path, user, group *int64, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile) {
+	between(k, at.Child("runAsUser"), user, 0, math.MaxInt32)
+	between(k, at.Child("runAsGroup"), group, 0, math.MaxInt32)
+	profile := func(at *field.Path, kind string, local *string) {
+		oneOf(k, at.Child("type"), &kind, "RuntimeDefault", "Localhost", "Unconfined")
+		k.forbid(at.Child("localhostProfile"), (kind == "Localhost") != (ptr.Deref(local, "") != ""), "give it with type Localhost, and only then")
+	}
+	if seccomp != nil {
+		profile(at.Child("seccompProfile"), string(seccomp.Type), seccomp.LocalhostProfile)
+		k.inside(at.Child("seccompProfile", "localhostProfile"), ptr.Deref(seccomp.LocalhostProfile, ""))
+	}
+	if appArmor != nil {
+		profile(at.Child("appArmorProfile"), string(appArmor.Type), appArmor.LocalhostProfile)
+	}
+}
+
+func (k *checker) keys(at *field.Path, keys func(yield func(string) bool)) {
+	for key := range keys {
+		k.form(at.Key(key), key, validation.IsConfigMapKey)
+	}
+}

@@ -1,0 +1,125 @@
+// Package userns gives each pod that asks for a user namespace a range of host
+// ids of its own, for its whole life.
+//
+// A range is kept in the pod's folder, in the kubelet's format, and is free
+// again when that folder has gone.
+package userns
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/types"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"deckhand/internal/atomicfile"
+)
+
+// hostIDs is how many ids, from 0, are always the host's own.
+const hostIDs = 65536
+
+// An Allocator hands out ranges. Its fields are set once, before its first use.
+type Allocator struct {
+	PodsDir string
+	PerPod  uint32
+	// SubIDFile is /etc/subuid. An entry there for the user "kubelet" confines
+	// the ranges; without one, all ids above the host's own are used.
+	SubIDFile string
+
+	mu sync.Mutex
+}
+
+type mapping struct {
+	HostID      uint32 `json:"hostId"`
+	ContainerID uint32 `json:"containerId"`
+	Length      uint32 `json:"length"`
+}
+
+type file struct {
+	UIDs []mapping `json:"uidMappings"`
+	GIDs []mapping `json:"gidMappings"`
+}
+
+// Range returns a pod's mapping, the same for users and groups.
+func (a *Allocator) Range(uid types.UID) ([]*cri.IDMapping, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	path := filepath.Join(a.PodsDir, string(uid), "userns")
+	own, err := read(path)
+	if errors.Is(err, os.ErrNotExist) {
+		own, err = a.allocate(path)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("user namespace: %w", err)
+	}
+	return []*cri.IDMapping{{HostId: own.HostID, ContainerId: own.ContainerID, Length: own.Length}}, nil
+}
+
+func read(path string) (mapping, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return mapping{}, err
+	}
+	var stored file
+	if err := json.Unmarshal(data, &stored); err != nil || len(stored.UIDs) != 1 {
+		return mapping{}, fmt.Errorf("%s is damaged; delete that pod", path)
+	}
+	return stored.UIDs[0], nil
+}
+
+func (a *Allocator) allocate(path string) (mapping, error) {
+	start, end, err := a.pool()
+	if err != nil {
+		return mapping{}, err
+	}
+	pods, err := os.ReadDir(a.PodsDir)
+	if err != nil {
+		return mapping{}, err
+	}
+	taken, size := map[uint64]bool{}, uint64(a.PerPod) // by index in the pool
+	for _, pod := range pods {
+		// A damaged file stops allocation: sharing a range would join two pods' users.
+		switch other, err := read(filepath.Join(a.PodsDir, pod.Name(), "userns")); {
+		case err == nil:
+			for id := max(uint64(other.HostID), start); id < uint64(other.HostID)+uint64(other.Length); id += hostIDs {
+				taken[(id-start)/size] = true
+			}
+		case pod.IsDir() && !errors.Is(err, os.ErrNotExist):
+			return mapping{}, err
+		}
+	}
+	for id := start; id+size <= end; id += size {
+		if !taken[(id-start)/size] {
+			own := []mapping{{HostID: uint32(id), Length: a.PerPod}}
+			data, _ := json.Marshal(file{own, own}) // Numbers always encode.
+			return own[0], atomicfile.Write(path, data, 0o600)
+		}
+	}
+	return mapping{}, fmt.Errorf("no %d ids are free between %d and %d; widen the entry for kubelet in %s", size, start, end, a.SubIDFile)
+}
+
+func (a *Allocator) pool() (start, end uint64, err error) {
+	data, err := os.ReadFile(a.SubIDFile)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return 0, 0, err
+	}
+	for line := range strings.Lines(string(data)) {
+		if entry, ours := strings.CutPrefix(strings.TrimSpace(line), "kubelet:"); ours {
+			first, count, _ := strings.Cut(entry, ":")
+			start, startErr := strconv.ParseUint(first, 10, 32)
+			length, lengthErr := strconv.ParseUint(count, 10, 32)
+			if startErr != nil || lengthErr != nil || start < hostIDs || start%hostIDs != 0 {
+				return 0, 0, fmt.Errorf("%s: the entry for kubelet must be kubelet:FIRST:COUNT, with FIRST a multiple of %d", a.SubIDFile, hostIDs)
+			}
+			return start, min(start+length, math.MaxUint32), nil
+		}
+	}
+	return uint64(a.PerPod), math.MaxUint32, nil
+}

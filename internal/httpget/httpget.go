@@ -1,0 +1,121 @@
+// Package httpget carries out a pod's httpGet action, for probes and hooks alike.
+package httpget
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/utils/ptr"
+)
+
+const (
+	maxBody      = 10 << 10 // An endless body must not fail the request.
+	maxHeaders   = 1 << 20
+	maxRedirects = 10
+)
+
+// Address resolves a host, by default the pod's, and a port, which may be one
+// of the container's names.
+func Address(host, podIP string, port intstr.IntOrString, c *v1.Container) (string, error) {
+	if host = cmp.Or(host, podIP); host == "" {
+		return "", errors.New("the pod has no address")
+	}
+	number := port.IntValue()
+	for _, named := range c.Ports {
+		if port.Type == intstr.String && named.Name == port.StrVal {
+			number = int(named.ContainerPort)
+		}
+	}
+	if number < 1 || number > 65535 {
+		return "", fmt.Errorf("container %q has no port %q; name it under ports, or give its number", c.Name, port.String())
+	}
+	return net.JoinHostPort(host, strconv.Itoa(number)), nil
+}
+
+// Dial connects so that closing leaves little in the node's tables: fifty
+// probes a second would otherwise fill them with TIME_WAIT entries.
+func Dial(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := (&net.Dialer{KeepAlive: -1}).DialContext(ctx, network, address)
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(1) // Only an economy.
+	}
+	return conn, err
+}
+
+// A Request is an action that is ready to be sent, any number of times.
+type Request struct {
+	request *http.Request
+	client  http.Client
+}
+
+// New prepares an action for a container of the pod at podIP.
+func New(action *v1.HTTPGetAction, c *v1.Container, podIP, userAgent string) (*Request, error) {
+	address, err := Address(action.Host, podIP, action.Port, c)
+	if err != nil {
+		return nil, err
+	}
+	target, err := url.Parse(action.Path)
+	if err != nil {
+		target = &url.URL{Path: action.Path}
+	}
+	target.Scheme, target.Host = strings.ToLower(string(cmp.Or(action.Scheme, v1.URISchemeHTTP))), address
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodGet, target.String(), nil)
+	if err != nil {
+		return nil, err
+	}
+	for _, header := range action.HTTPHeaders {
+		request.Header.Add(header.Name, header.Value)
+	}
+	if _, given := request.Header["User-Agent"]; !given {
+		request.Header.Set("User-Agent", userAgent)
+	}
+	if accept, given := request.Header["Accept"]; !given {
+		request.Header.Set("Accept", "*/*")
+	} else if accept[0] == "" {
+		request.Header.Del("Accept")
+	}
+	request.Host = request.Header.Get("Host")
+
+	var protocols http.Protocols
+	protocols.SetHTTP2(true)
+	protocols.SetUnencryptedHTTP2(ptr.Deref(action.Protocol, "") == v1.HTTPProtocolHTTP2)
+	protocols.SetHTTP1(!protocols.UnencryptedHTTP2())
+	return &Request{request, http.Client{CheckRedirect: stayOnHost, Transport: &http.Transport{
+		DialContext: Dial, Protocols: &protocols,
+		DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaders,
+		TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, //nolint:gosec // The Pod API says that no certificate is checked.
+	}}}, nil
+}
+
+// stayOnHost keeps a pod from sending the node's requests anywhere else.
+func stayOnHost(next *http.Request, via []*http.Request) error {
+	if next.URL.Hostname() != via[0].URL.Hostname() {
+		return http.ErrUseLastResponse
+	}
+	if len(via) >= maxRedirects {
+		return fmt.Errorf("stopped after %d redirects", maxRedirects)
+	}
+	return nil
+}
+
+// Do returns the status code and the start of the body.
+func (r *Request) Do(ctx context.Context) (status int, body string, err error) {
+	response, err := r.client.Do(r.request.WithContext(ctx))
+	if err != nil {
+		return 0, "", err
+	}
+	defer func() { _ = response.Body.Close() }()
+	start, err := io.ReadAll(io.LimitReader(response.Body, maxBody))
+	return response.StatusCode, string(start), err
+}

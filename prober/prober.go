@@ -1,0 +1,257 @@
+// Package prober runs the startup, liveness and readiness probes of containers.
+//
+// Each probe of each container has a goroutine of its own, so a probe that
+// hangs delays no other. A probe that could not be carried out, because the
+// runtime is away for one, counts neither as a success nor as a failure.
+//
+// # Timing
+//
+// Probes that count fall on whole periods after the container's start, from
+// the first that is not before initialDelaySeconds. A container therefore gets
+// at least failureThreshold periods before it is killed.
+//
+// Until it is first ready, a container's readiness also gets early tries, at
+// growing intervals until these reach the period. Their failures count for nothing.
+package prober
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+const (
+	// earlyTriesAnnotation, set to "false" on a pod, turns early tries off.
+	earlyTriesAnnotation = "deckhand/early-readiness"
+	firstEarlyGap        = 100 * time.Millisecond
+)
+
+// A Kind is a kind of probe.
+type Kind string
+
+// The kinds, spelled as in events and metrics.
+const (
+	Startup   Kind = "Startup"
+	Liveness  Kind = "Liveness"
+	Readiness Kind = "Readiness"
+)
+
+// An Outcome is the result of one probe.
+type Outcome string
+
+// The outcomes, spelled as in metrics.
+const (
+	Successful Outcome = "successful"
+	Failed     Outcome = "failed"
+	Unknown    Outcome = "unknown"
+)
+
+// A Prober probes containers. Its fields are set once, before its first use.
+type Prober struct {
+	Runtime interface {
+		ExecSync(context.Context, *cri.ExecSyncRequest, ...grpc.CallOption) (*cri.ExecSyncResponse, error)
+	}
+	Events interface {
+		Event(about runtime.Object, eventType, reason, message string)
+	}
+	// Observe, if set, hears of each probe that counts.
+	Observe func(pod *v1.Pod, container string, kind Kind, outcome Outcome, took time.Duration)
+}
+
+// A Target is one running container.
+type Target struct {
+	Pod       *v1.Pod
+	Container *v1.Container
+	About     runtime.Object // what its events refer to
+	ID, PodIP string
+	StartedAt time.Time
+	// Verdict is what is known so far, from before a restart of the agent.
+	Verdict Verdict
+	// Stopping is closed once the container is being stopped. Only its
+	// readiness is probed from then on.
+	Stopping <-chan struct{}
+}
+
+// A Verdict is what a container's probes have concluded.
+type Verdict struct {
+	Started, Ready bool
+	Failed         Kind   // the probe that asks for a restart, if any
+	Evidence       string // the output of the probe that last changed it for the worse
+	// Unsettled means that the container may well be ready, but nobody knows:
+	// the first readiness probe runs at once, and decides alone.
+	Unsettled bool
+}
+
+// Run probes a container until ctx ends or nothing is left to probe. It calls
+// changed, one call at a time, with each new verdict.
+func (p *Prober) Run(ctx context.Context, target Target, changed func(Verdict)) {
+	w := &watch{Prober: p, Target: target, changed: changed}
+	c, known := target.Container, target.Verdict
+	if c.StartupProbe != nil && !known.Started && !w.untilStarted(ctx) {
+		return
+	}
+	var probes sync.WaitGroup
+	if c.LivenessProbe != nil && known.Failed == "" {
+		probes.Go(func() { w.whileAlive(ctx) })
+	}
+	if c.ReadinessProbe != nil {
+		w.followReadiness(ctx, known)
+	}
+	probes.Wait()
+}
+
+type watch struct {
+	*Prober
+	Target
+	mu      sync.Mutex // guards Verdict, and orders the calls of changed
+	changed func(Verdict)
+}
+
+func (w *watch) conclude(change func(*Verdict)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	before := w.Verdict
+	if change(&w.Verdict); w.Verdict != before {
+		w.changed(w.Verdict)
+	}
+}
+
+func (w *watch) untilStarted(ctx context.Context) bool {
+	started := false
+	w.judge(ctx, Startup, w.Container.StartupProbe, func() bool {
+		started = true
+		w.conclude(func(v *Verdict) { v.Started = true })
+		return false
+	})
+	return started
+}
+
+func (w *watch) whileAlive(ctx context.Context) {
+	w.judge(ctx, Liveness, w.Container.LivenessProbe, func() bool { return true })
+}
+
+// judge runs a probe that can kill, for as long as passed says to go on.
+func (w *watch) judge(ctx context.Context, kind Kind, probe *v1.Probe, passed func() (goOn bool)) {
+	try, failures := w.prepare(probe), int32(0)
+	for wait(ctx, w.Stopping, w.nextCounted(probe)) {
+		switch result := w.count(ctx, kind, try); result.outcome {
+		case Successful:
+			if failures = 0; !passed() {
+				return
+			}
+		case Failed:
+			if failures++; failures >= probe.FailureThreshold {
+				w.conclude(func(v *Verdict) { v.Failed, v.Evidence = kind, result.output })
+				return
+			}
+		}
+	}
+}
+
+func (w *watch) followReadiness(ctx context.Context, known Verdict) {
+	probe := w.Container.ReadinessProbe
+	try, ready, unsettled := w.prepare(probe), known.Ready, known.Unsettled
+	early := !ready && probe.SuccessThreshold <= 1 && w.Pod.Annotations[earlyTriesAnnotation] != "false"
+	// The first probe comes as soon as it may, whether it counts or not.
+	at, counts, gap := w.notBefore(probe), !early || unsettled, firstEarlyGap
+	if ready {
+		at = w.nextCounted(probe)
+	}
+	for streak := int32(0); wait(ctx, nil, at); { // streak counts results against the verdict
+		var result result
+		if counts {
+			result = w.count(ctx, Readiness, try)
+		} else if result = try(ctx); result.outcome != Successful {
+			result.outcome = Unknown
+		}
+		passed, needed := result.outcome == Successful, probe.SuccessThreshold
+		if ready {
+			needed = probe.FailureThreshold
+		}
+		switch {
+		case ctx.Err() != nil:
+			return
+		case result.outcome == Unknown && !unsettled:
+		case passed == ready && !unsettled:
+			streak = 0
+		case streak+1 < needed && !unsettled:
+			streak++
+		default:
+			streak, ready, unsettled, early = 0, passed, false, false
+			w.conclude(func(v *Verdict) {
+				if v.Ready, v.Unsettled = ready, false; !ready {
+					v.Evidence = result.output
+				}
+			})
+		}
+		if !ready && result.outcome == Failed {
+			w.conclude(func(v *Verdict) {
+				if v.Evidence == "" {
+					v.Evidence = result.output
+				}
+			})
+		}
+		at, counts = w.nextCounted(probe), true
+		if soon := time.Now().Add(gap); early && gap < seconds(probe.PeriodSeconds) && soon.Before(at) {
+			at, counts, gap = soon, false, 2*gap
+		}
+	}
+}
+
+// notBefore returns the end of the initial delay. A clock that was set back
+// must not lengthen it.
+func (w *watch) notBefore(probe *v1.Probe) time.Time {
+	return time.Now().Add(seconds(probe.InitialDelaySeconds) - w.age())
+}
+
+func (w *watch) age() time.Duration { return max(time.Since(w.StartedAt), 0) }
+
+// nextCounted returns the next whole period, from the start, that is past the initial delay.
+func (w *watch) nextCounted(probe *v1.Probe) time.Time {
+	period, age := max(seconds(probe.PeriodSeconds), time.Second), w.age()
+	due := max(age+1, seconds(probe.InitialDelaySeconds))
+	return time.Now().Add((due+period-1)/period*period - age)
+}
+
+func seconds(n int32) time.Duration { return time.Duration(n) * time.Second }
+
+// wait reports whether the time came before ctx ended or stop was closed.
+func wait(ctx context.Context, stop <-chan struct{}, at time.Time) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-stop:
+		return false
+	case <-time.After(time.Until(at)):
+		return ctx.Err() == nil
+	}
+}
+
+// count runs a probe whose result counts, and reports it.
+func (w *watch) count(ctx context.Context, kind Kind, try attempt) result {
+	began := time.Now()
+	result := try(ctx)
+	if ctx.Err() != nil {
+		return errored(ctx.Err())
+	}
+	if w.Observe != nil {
+		w.Observe(w.Pod, w.Container.Name, kind, result.outcome, time.Since(began))
+	}
+	result.output = strings.ToValidUTF8(strings.TrimSpace(result.output[:min(len(result.output), 1024)]), "?")
+	switch {
+	case result.outcome == Failed:
+		w.Events.Event(w.About, v1.EventTypeWarning, "Unhealthy", fmt.Sprintf("%s probe failed: %s", kind, result.output))
+	case result.outcome == Unknown:
+		w.Events.Event(w.About, v1.EventTypeWarning, "Unhealthy", fmt.Sprintf("%s probe errored and was not counted: %s", kind, result.output))
+	case result.output != "":
+		w.Events.Event(w.About, v1.EventTypeWarning, "ProbeWarning", fmt.Sprintf("%s probe warning: %s", kind, result.output))
+	}
+	return result
+}
