@@ -1,0 +1,236 @@
+package volumemanager
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/opencontainers/selinux/go-selinux"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/ptr"
+
+	"deckhand/internal/expand"
+	"deckhand/volumemanager/internal/mounts"
+	"deckhand/volumemanager/internal/subpath"
+	"deckhand/volumemanager/internal/volume"
+)
+
+// A MountRequest names a container that is about to be created.
+type MountRequest struct {
+	Pod       *v1.Pod
+	Container *v1.Container
+	// Env looks up the container's variables, for subPathExpr.
+	Env func(name string) (string, bool)
+	// ImageRefs are the pulled images of image volumes, by volume name.
+	ImageRefs map[string]string
+	// RecursiveReadOnly tells that the pod's runtime handler supports it.
+	RecursiveReadOnly bool
+}
+
+// ContainerMounts returns a container's volume mounts, in the order of its
+// spec, and its raw devices. It makes the subPaths anew, so it is called for
+// each start. It returns when ctx ends, even from a dead mount.
+func (m *Manager) ContainerMounts(ctx context.Context, request MountRequest) ([]*cri.Mount, []*cri.Device, error) {
+	var devices []*cri.Device
+	for _, device := range request.Container.VolumeDevices {
+		_, location, err := m.locate(request.Pod.UID, device.Name)
+		if err != nil {
+			return nil, nil, fmt.Errorf("volume %q: %w", device.Name, err)
+		}
+		permissions := "mrw"
+		if location.ReadOnly {
+			permissions = "r"
+		}
+		devices = append(devices, &cri.Device{ContainerPath: device.DevicePath, HostPath: location.Path, Permissions: permissions})
+	}
+	var list []*cri.Mount
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		list, err = m.containerMounts(request)
+		done <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return nil, nil, fmt.Errorf("prepare the container's mounts: %w", ctx.Err())
+	case err := <-done:
+		return list, devices, err
+	}
+}
+
+// Path returns where a pod's mounted volume lies on the node.
+func (m *Manager) Path(uid types.UID, name string) (string, error) {
+	_, location, err := m.locate(uid, name)
+	return location.Path, err
+}
+
+// locate returns the usable mount that a pod knows by name.
+func (m *Manager) locate(uid types.UID, name string) (*mount, volume.Location, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	p := m.pods[uid]
+	switch {
+	case p == nil || p.uses[name] == nil:
+		return nil, volume.Location{}, errors.New("the pod has no such volume")
+	case p.released:
+		return nil, volume.Location{}, errReleased
+	}
+	mt := p.uses[name].mount
+	if mt == nil || !mt.usable {
+		cause, _ := m.useCause(p.uses[name])
+		return nil, volume.Location{}, fmt.Errorf("not mounted yet: %s", cause)
+	}
+	location := m.plugins[mt.ref.Kind].Locate(mt.spec)
+	if claim := findVolume(p.object, name).PersistentVolumeClaim; claim != nil && claim.ReadOnly {
+		location.ReadOnly = true
+	}
+	return mt, location, nil
+}
+
+func findVolume(pod *v1.Pod, name string) v1.VolumeSource {
+	if i := slices.IndexFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Name == name }); i >= 0 {
+		return pod.Spec.Volumes[i].VolumeSource
+	}
+	return v1.VolumeSource{}
+}
+
+func (m *Manager) containerMounts(request MountRequest) ([]*cri.Mount, error) {
+	var list, generated []*cri.Mount
+	for i, wanted := range request.Container.VolumeMounts {
+		mount, location, err := m.containerMount(request, i)
+		if err != nil {
+			return nil, fmt.Errorf("volume %q at %s: %w", wanted.Name, wanted.MountPath, err)
+		}
+		if list = append(list, mount); location.Generated {
+			generated = append(generated, mount)
+		}
+	}
+	for _, outer := range generated {
+		if err := makeMountPoints(outer, list); err != nil {
+			return nil, fmt.Errorf("nest a volume in %s: %w", outer.ContainerPath, err)
+		}
+	}
+	return list, nil
+}
+
+func (m *Manager) containerMount(request MountRequest, index int) (*cri.Mount, volume.Location, error) {
+	wanted := &request.Container.VolumeMounts[index]
+	out, err := translate(wanted, request.RecursiveReadOnly)
+	if err != nil {
+		return nil, volume.Location{}, err
+	}
+	sub, err := subPathOf(wanted, request.Env)
+	if err != nil {
+		return nil, volume.Location{}, err
+	}
+	if image := findVolume(request.Pod, wanted.Name).Image; image != nil {
+		ref, pulled := request.ImageRefs[wanted.Name]
+		if !pulled {
+			return nil, volume.Location{}, fmt.Errorf("image %q is not pulled yet", image.Reference)
+		}
+		out.Image, out.ImageSubPath, out.Readonly = &cri.ImageSpec{Image: ref, UserSpecifiedImage: image.Reference}, sub, true
+		return out, volume.Location{}, nil
+	}
+	mt, location, err := m.locate(request.Pod.UID, wanted.Name)
+	if err != nil {
+		return nil, location, err
+	}
+	out.HostPath, out.Readonly = location.Path, out.Readonly || location.ReadOnly
+	out.SelinuxRelabel = location.Relabel && selinux.GetEnabled() && (!mt.ref.Shared || labelled(location.Path))
+	if sub != "" {
+		out.HostPath = filepath.Join(m.root.SubPaths(mt.ref), request.Container.Name, strconv.Itoa(index))
+		mt.subPaths.Lock()
+		defer mt.subPaths.Unlock()
+		if _, _, err = m.locate(request.Pod.UID, wanted.Name); err == nil { // Not released meanwhile.
+			err = subpath.Mount(location.Path, sub, out.HostPath)
+		}
+	}
+	return out, location, err
+}
+
+// labelled reports whether the file system at path keeps SELinux labels on its files.
+func labelled(path string) bool {
+	table, _ := mounts.Read()
+	info := table.At(path)
+	return info == nil || slices.Contains(strings.Split(info.VFSOptions, ","), "seclabel")
+}
+
+// translate fills in what does not depend on the volume.
+func translate(wanted *v1.VolumeMount, recursiveSupported bool) (*cri.Mount, error) {
+	out := &cri.Mount{ContainerPath: wanted.MountPath, Readonly: wanted.ReadOnly, MountOptions: wanted.BindMountOptions}
+	if !filepath.IsAbs(out.ContainerPath) {
+		out.ContainerPath = "/" + out.ContainerPath
+	}
+	switch mode := ptr.Deref(wanted.MountPropagation, v1.MountPropagationNone); mode {
+	case v1.MountPropagationNone:
+	case v1.MountPropagationHostToContainer:
+		out.Propagation = cri.MountPropagation_PROPAGATION_HOST_TO_CONTAINER
+	case v1.MountPropagationBidirectional:
+		out.Propagation = cri.MountPropagation_PROPAGATION_BIDIRECTIONAL
+	default:
+		return nil, fmt.Errorf("mountPropagation %q is unknown; use None, HostToContainer or Bidirectional", mode)
+	}
+	mode := ptr.Deref(wanted.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled)
+	if mode == v1.RecursiveReadOnlyEnabled && !recursiveSupported {
+		return nil, errors.New("recursiveReadOnly is Enabled, which the pod's runtime does not support; use IfPossible")
+	}
+	out.RecursiveReadOnly = wanted.ReadOnly && recursiveSupported && mode != v1.RecursiveReadOnlyDisabled
+	return out, nil
+}
+
+func subPathOf(wanted *v1.VolumeMount, env func(string) (string, bool)) (string, error) {
+	sub := wanted.SubPath
+	if wanted.SubPathExpr != "" {
+		var missing []string
+		sub = expand.String(wanted.SubPathExpr, func(name string) (string, bool) {
+			value, _ := env(name)
+			if value == "" {
+				missing = append(missing, name)
+			}
+			return value, true
+		})
+		if len(missing) > 0 {
+			return "", fmt.Errorf("subPathExpr needs a value for %s; set it in the container's env", strings.Join(missing, ", "))
+		}
+	}
+	return sub, subpath.Check(sub)
+}
+
+// makeMountPoints makes room in a generated volume for the mounts nested in it,
+// which the runtime cannot do once that volume is mounted read-only.
+func makeMountPoints(outer *cri.Mount, all []*cri.Mount) error {
+	for _, inner := range all {
+		path, err := filepath.Rel(outer.ContainerPath, inner.ContainerPath)
+		if err != nil || path == "." || !filepath.IsLocal(path) {
+			continue
+		}
+		info, err := os.Stat(inner.HostPath)
+		if err := makeMountPoint(outer.HostPath, path, err != nil || info.IsDir()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func makeMountPoint(dir, path string, folder bool) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = root.Close() }()
+	if _, err := root.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if folder {
+		return root.MkdirAll(path, 0o755)
+	}
+	return errors.Join(root.MkdirAll(filepath.Dir(path), 0o755), root.WriteFile(path, nil, 0o644))
+}

@@ -1,0 +1,158 @@
+package csi
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	storagev1 "k8s.io/api/storage/v1"
+
+	"deckhand/internal/atomicfile"
+	"deckhand/volumemanager/internal/mounts"
+	"deckhand/volumemanager/internal/volume"
+)
+
+const recordName = "vol_data.json"
+
+// A record is a vol_data.json, in the kubelet's format.
+type record struct {
+	AttachmentID string                        `json:"attachmentID,omitempty"`
+	Driver       string                        `json:"driverName"`
+	NodeName     string                        `json:"nodeName,omitempty"`
+	MountContext string                        `json:"seLinuxMountContext,omitempty"`
+	Name         string                        `json:"specVolID,omitempty"`
+	Handle       string                        `json:"volumeHandle"`
+	Mode         storagev1.VolumeLifecycleMode `json:"volumeLifecycleMode,omitempty"`
+}
+
+// save writes the record into dir, and reports whether that folder is new.
+func (r record) save(dir string) (fresh bool, err error) {
+	data, err := json.Marshal(r)
+	if err != nil {
+		return false, err
+	}
+	data = append(data, '\n')
+	path := filepath.Join(dir, recordName)
+	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
+		return false, nil
+	}
+	fresh = !volume.Exists(dir)
+	if err := os.MkdirAll(dir, volume.DirMode); err != nil {
+		return fresh, err
+	}
+	return fresh, atomicfile.Write(path, data, 0o644)
+}
+
+// load returns false for a record that is missing or damaged.
+func load(dir string) (record, bool) {
+	var r record
+	data, err := os.ReadFile(filepath.Join(dir, recordName))
+	if err != nil || json.Unmarshal(data, &r) != nil || r.Handle == "" || volume.CheckDriverName(r.Driver) != nil {
+		return record{}, false
+	}
+	return r, true
+}
+
+func digest(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
+
+func (p *Plugin) attachmentID(ref volume.Ref) string {
+	return "csi-" + digest(ref.Handle+ref.Driver+p.NodeName)
+}
+
+func (p *Plugin) home(names ...string) string {
+	return p.Root.Join("plugins", "kubernetes.io", "csi", filepath.Join(names...))
+}
+
+const devices = "volumeDevices"
+
+// stagingRecord returns the folder of a shared volume's record.
+func (p *Plugin) stagingRecord(ref volume.Ref) string {
+	if ref.Block {
+		return p.home(devices, ref.Name, "data")
+	}
+	return p.home(ref.Driver, digest(ref.Handle))
+}
+
+func (p *Plugin) stagingPath(ref volume.Ref) string {
+	if ref.Block {
+		return p.home(devices, "staging", ref.Name)
+	}
+	return filepath.Join(p.stagingRecord(ref), "globalmount")
+}
+
+func (p *Plugin) targetPath(ref volume.Ref) string {
+	if ref.Block {
+		return p.home(devices, "publish", ref.Name, string(ref.Pod))
+	}
+	return filepath.Join(p.Root.Mount(ref), "mount")
+}
+
+// mapPath returns where a pod's raw device is bound for the node's own records.
+func (p *Plugin) mapPath(ref volume.Ref) string {
+	return p.home(devices, ref.Name, "dev", string(ref.Pod))
+}
+
+// Inspect implements [volume.Plugin].
+func (p *Plugin) Inspect(ref volume.Ref, table mounts.Table) volume.Found {
+	dir := p.Root.Mount(ref)
+	if ref.Block {
+		dir = p.stagingRecord(ref)
+	}
+	r, ok := load(dir)
+	if !ok {
+		r, ok = p.deduce(ref, table)
+	}
+	if ok {
+		ref.Driver, ref.Handle, ref.Shared = r.Driver, r.Handle, r.Mode != storagev1.VolumeLifecycleEphemeral
+	}
+	return volume.Found{Ref: ref, Intact: table.At(p.targetPath(ref)) != nil && (!ref.Block || table.At(p.mapPath(ref)) != nil)}
+}
+
+// deduce finds the record of a mount that lost its own, through the one staged volume that it shows.
+func (p *Plugin) deduce(ref volume.Ref, table mounts.Table) (record, bool) {
+	target := table.At(p.targetPath(ref))
+	if target == nil || ref.Block {
+		return record{}, false
+	}
+	staged, _ := p.Staged()
+	var matches []record
+	for _, v := range staged {
+		if m := table.At(p.stagingPath(v)); m != nil && m.Major == target.Major && m.Minor == target.Minor && m.Root == target.Root {
+			matches = append(matches, record{Driver: v.Driver, Handle: v.Handle})
+		}
+	}
+	if len(matches) != 1 {
+		return record{}, false
+	}
+	return matches[0], true
+}
+
+// Staged implements [volume.Stager].
+func (p *Plugin) Staged() ([]volume.Ref, error) {
+	folders, err := volume.List(p.home())
+	if err != nil {
+		return nil, err
+	}
+	var refs []volume.Ref
+	for _, folder := range folders {
+		names, err := volume.List(p.home(folder))
+		if err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			ref, dir := volume.Ref{Kind: volume.CSI, Shared: true}, p.home(folder, name)
+			if folder == devices {
+				ref.Block, ref.Name = true, name
+				dir = p.stagingRecord(ref)
+			}
+			r, ok := load(dir)
+			if ref.Driver, ref.Handle = r.Driver, r.Handle; ok && p.stagingRecord(ref) == dir {
+				refs = append(refs, ref)
+			}
+		}
+	}
+	return refs, nil
+}

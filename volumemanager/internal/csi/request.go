@@ -1,0 +1,159 @@
+package csi
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+
+	csipb "github.com/container-storage-interface/spec/lib/go/csi"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/utils/ptr"
+
+	"deckhand/volumemanager/internal/volume"
+)
+
+// source returns a volume's CSI fields, an inline one's in the same form.
+func source(spec *volume.Spec) *v1.CSIPersistentVolumeSource {
+	if spec.PV != nil {
+		return spec.PV.Spec.CSI
+	}
+	inline := spec.Source.CSI
+	s := &v1.CSIPersistentVolumeSource{FSType: ptr.Deref(inline.FSType, ""), VolumeAttributes: inline.VolumeAttributes}
+	if inline.NodePublishSecretRef != nil {
+		s.NodePublishSecretRef = &v1.SecretReference{Namespace: spec.Pod.Namespace, Name: inline.NodePublishSecretRef.Name}
+	}
+	return s
+}
+
+// declared returns what the driver's CSIDriver object says. With no object nothing is set.
+func declared(spec *volume.Spec) storagev1.CSIDriverSpec {
+	if spec.Driver == nil {
+		return storagev1.CSIDriverSpec{}
+	}
+	return spec.Driver.Spec
+}
+
+func (p *Plugin) capability(spec *volume.Spec, s *session) *csipb.VolumeCapability {
+	c := &csipb.VolumeCapability{AccessMode: &csipb.VolumeCapability_AccessMode{Mode: accessMode(spec, s)}}
+	if spec.Ref.Block {
+		c.AccessType = &csipb.VolumeCapability_Block{Block: &csipb.VolumeCapability_BlockVolume{}}
+		return c
+	}
+	mount := &csipb.VolumeCapability_MountVolume{FsType: source(spec).FSType}
+	if spec.PV != nil {
+		mount.MountFlags = slices.Clone(spec.PV.Spec.MountOptions)
+	}
+	if label := p.MountContext(spec); label != "" {
+		mount.MountFlags = append(mount.MountFlags, `context="`+label+`"`)
+	}
+	if group := spec.FSGroup(); group != nil && s.can[csipb.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP] {
+		mount.VolumeMountGroup = strconv.FormatInt(*group, 10)
+	}
+	c.AccessType = &csipb.VolumeCapability_Mount{Mount: mount}
+	return c
+}
+
+func accessMode(spec *volume.Spec, s *session) csipb.VolumeCapability_AccessMode_Mode {
+	mode := v1.ReadWriteOnce
+	if spec.PV != nil && len(spec.PV.Spec.AccessModes) > 0 {
+		mode = spec.PV.Spec.AccessModes[0]
+	}
+	switch {
+	case mode == v1.ReadOnlyMany:
+		return csipb.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
+	case mode == v1.ReadWriteMany:
+		return csipb.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER
+	case !s.can[csipb.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER]:
+		return csipb.VolumeCapability_AccessMode_SINGLE_NODE_WRITER
+	case mode == v1.ReadWriteOncePod:
+		return csipb.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
+	}
+	return csipb.VolumeCapability_AccessMode_SINGLE_NODE_MULTI_WRITER
+}
+
+// needsOwner reports whether the agent, and not the driver or nobody, applies the fsGroup.
+func needsOwner(spec *volume.Spec, s *session) bool {
+	if spec.FSGroup() == nil || spec.Ref.Block || readOnly(spec) || s.can[csipb.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP] {
+		return false
+	}
+	switch ptr.Deref(declared(spec).FSGroupPolicy, storagev1.ReadWriteOnceWithFSTypeFSGroupPolicy) {
+	case storagev1.NoneFSGroupPolicy:
+		return false
+	case storagev1.FileFSGroupPolicy:
+		return true
+	default:
+		once := func(m v1.PersistentVolumeAccessMode) bool { return m == v1.ReadWriteOnce || m == v1.ReadWriteOncePod }
+		return source(spec).FSType != "" && (spec.PV == nil || slices.ContainsFunc(spec.PV.Spec.AccessModes, once))
+	}
+}
+
+func readOnly(spec *volume.Spec) bool { return spec.ReadOnly || source(spec).ReadOnly }
+
+func (p *Plugin) secrets(ctx context.Context, ref *v1.SecretReference) (map[string]string, error) {
+	if ref == nil {
+		return nil, nil
+	}
+	secret, err := p.Objects.Secret(ctx, ref.Namespace, ref.Name)
+	if err != nil {
+		return nil, fmt.Errorf("the driver's secret in namespace %q: %w", ref.Namespace, err)
+	}
+	values := map[string]string{}
+	for key, value := range secret.Data {
+		values[key] = string(value)
+	}
+	return values, nil
+}
+
+// publishContext returns what the attacher has to tell the node.
+func (p *Plugin) publishContext(ctx context.Context, spec *volume.Spec) (map[string]string, error) {
+	if !spec.Attachable {
+		return nil, nil
+	}
+	name := p.attachmentID(spec.Ref)
+	attachment, err := p.Cluster.Attachments.Get(ctx, name)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("read VolumeAttachment %s: %w", name, err)
+	case attachment.Status.Attached:
+		return attachment.Status.AttachmentMetadata, nil
+	case attachment.Status.AttachError != nil:
+		return nil, fmt.Errorf("VolumeAttachment %s failed: %s", name, attachment.Status.AttachError.Message)
+	}
+	return nil, fmt.Errorf("VolumeAttachment %s is not attached yet", name)
+}
+
+// volumeContext returns a publish call's attributes, with the pod's details and tokens where the driver asks for them.
+func (p *Plugin) volumeContext(ctx context.Context, spec *volume.Spec) (map[string]string, error) {
+	const prefix = "csi.storage.k8s.io/"
+	attributes := map[string]string{}
+	maps.Copy(attributes, source(spec).VolumeAttributes)
+	// With no cluster a driver cannot ask, and most inline drivers need to be told.
+	if ptr.Deref(declared(spec).PodInfoOnMount, p.Cluster == nil) {
+		attributes[prefix+"pod.name"] = spec.Pod.Name
+		attributes[prefix+"pod.namespace"] = spec.Pod.Namespace
+		attributes[prefix+"pod.uid"] = string(spec.Pod.UID)
+		attributes[prefix+"serviceAccount.name"] = spec.Pod.Spec.ServiceAccountName
+		attributes[prefix+"ephemeral"] = strconv.FormatBool(spec.PV == nil)
+	}
+	tokens := map[string]authenticationv1.TokenRequestStatus{}
+	for _, request := range declared(spec).TokenRequests {
+		token, _, err := p.Objects.Token(ctx, spec.Pod, request.Audience, ptr.Deref(request.ExpirationSeconds, 3600))
+		if err != nil {
+			return nil, err
+		}
+		tokens[request.Audience] = token
+	}
+	if len(tokens) > 0 {
+		text, err := json.Marshal(tokens)
+		if err != nil {
+			return nil, err
+		}
+		attributes[prefix+"serviceAccount.tokens"] = string(text)
+	}
+	return attributes, nil
+}

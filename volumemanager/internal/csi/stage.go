@@ -1,0 +1,154 @@
+package csi
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	csipb "github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"deckhand/internal/mountid"
+	"deckhand/internal/rmtree"
+	"deckhand/volumemanager/internal/mounts"
+	"deckhand/volumemanager/internal/volume"
+)
+
+// Stage implements [volume.Stager]. For a driver that does not stage, it only writes the record.
+func (p *Plugin) Stage(ctx context.Context, spec *volume.Spec) error {
+	ref := spec.Ref
+	ctx, s, err := p.open(ctx, ref.Driver)
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	request := &csipb.NodeStageVolumeRequest{VolumeId: ref.Handle, StagingTargetPath: p.stagingPath(ref),
+		VolumeCapability: p.capability(spec, s), VolumeContext: source(spec).VolumeAttributes}
+	if s.stages() {
+		if request.PublishContext, err = p.publishContext(ctx, spec); err != nil {
+			return volume.NoEffect(err)
+		}
+		if request.Secrets, err = p.secrets(ctx, source(spec).NodeStageSecretRef); err != nil {
+			return volume.NoEffect(err)
+		}
+	}
+	r := record{Driver: ref.Driver, Handle: ref.Handle, MountContext: p.MountContext(spec)}
+	if ref.Block {
+		r.AttachmentID, r.NodeName, r.Name = p.attachmentID(ref), p.NodeName, ref.Name
+	}
+	fresh, err := r.save(p.stagingRecord(ref))
+	if err != nil || !s.stages() {
+		return err
+	}
+	// The path is not examined first: it may be a dead mount that the driver can mend.
+	if err := makeFolder(request.StagingTargetPath); err != nil {
+		return err
+	}
+	_, err = s.NodeStageVolume(ctx, request)
+	if err != nil && fresh && !mayGoOn(err) && p.forgetStaging(ctx, ref) == nil {
+		err = volume.NoEffect(err)
+	}
+	return failed("NodeStageVolume", ref.Driver, err)
+}
+
+func makeFolder(path string) error {
+	if err := os.MkdirAll(filepath.Dir(path), volume.DirMode); err != nil {
+		return err
+	}
+	if err := os.Mkdir(path, volume.DirMode); err != nil && !errors.Is(err, os.ErrExist) {
+		return err
+	}
+	return nil
+}
+
+// Unstage implements [volume.Stager].
+func (p *Plugin) Unstage(ctx context.Context, ref volume.Ref) error {
+	if err := p.checkUnused(ctx, ref); err != nil {
+		return err
+	}
+	ctx, s, err := p.open(ctx, ref.Driver)
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	if s.stages() {
+		_, err := s.NodeUnstageVolume(ctx, &csipb.NodeUnstageVolumeRequest{VolumeId: ref.Handle, StagingTargetPath: p.stagingPath(ref)})
+		if err != nil && status.Code(err) != codes.NotFound {
+			return failed("NodeUnstageVolume", ref.Driver, err)
+		}
+	}
+	return p.forgetStaging(ctx, ref)
+}
+
+// checkUnused makes sure that no pod still has the volume, though none is known to.
+func (p *Plugin) checkUnused(ctx context.Context, ref volume.Ref) error {
+	if ref.Block { // A kubelet that was stopped midway leaves a publication with no link to it.
+		pods, err := volume.List(filepath.Join(p.home(devices, "publish"), ref.Name))
+		for _, uid := range pods {
+			ref.Pod = types.UID(uid)
+			err = cmp.Or(err, p.Unpublish(ctx, ref))
+		}
+		return err
+	}
+	table, err := mounts.Read()
+	staged := table.At(p.stagingPath(ref))
+	if err != nil || staged == nil {
+		return err
+	}
+	for point, m := range table {
+		isTarget := filepath.Base(point) == "mount" && filepath.Base(filepath.Dir(filepath.Dir(point))) == string(volume.CSI)
+		if !isTarget || m.Major != staged.Major || m.Minor != staged.Minor || m.Root != staged.Root {
+			continue
+		}
+		if r, ok := load(filepath.Dir(point)); !ok || (r.Driver == ref.Driver && r.Handle == ref.Handle) {
+			return fmt.Errorf("the volume is still mounted at %s", point)
+		}
+	}
+	return nil
+}
+
+// forgetStaging removes the record and the folders of a volume that is not staged.
+func (p *Plugin) forgetStaging(ctx context.Context, ref volume.Ref) error {
+	path, dir := p.stagingPath(ref), p.stagingRecord(ref)
+	if mounted, err := mountid.IsMountPoint(path); err != nil {
+		return err
+	} else if mounted {
+		return fmt.Errorf("driver %q left a mount at %s", ref.Driver, path)
+	}
+	p.forgetSize(ref)
+	if err := removeEmpty(path); errors.Is(err, unix.ENOTEMPTY) {
+		// The driver is done with it, so the volume may be detached all the same.
+		klog.FromContext(ctx).Error(err, "Leaving files in a staging folder", "driver", ref.Driver)
+		return volume.Remove(filepath.Join(dir, recordName))
+	} else if err != nil {
+		return err
+	}
+	if !ref.Block {
+		return rmtree.Remove(dir)
+	}
+	if err := volume.Remove(p.home(devices, "publish", ref.Name), p.home(devices, ref.Name, "dev")); err != nil {
+		return err
+	}
+	return cmp.Or(rmtree.Remove(dir), volume.Remove(filepath.Dir(dir)))
+}
+
+// removeEmpty removes a former mount point, and the empty folders that a driver left in it.
+func removeEmpty(path string) error {
+	if err := mounts.RemovePoint(path); !errors.Is(err, unix.ENOTEMPTY) {
+		return err
+	}
+	entries, err := os.ReadDir(path)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			err = cmp.Or(err, removeEmpty(filepath.Join(path, entry.Name())))
+		}
+	}
+	return cmp.Or(err, mounts.RemovePoint(path))
+}

@@ -1,0 +1,197 @@
+// Package local serves local PersistentVolumes: a folder on the node, or a disk
+// that is used raw or is formatted on first use.
+package local
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	mountutils "k8s.io/mount-utils"
+	"k8s.io/utils/exec"
+	"k8s.io/utils/ptr"
+
+	"deckhand/internal/mountid"
+	"deckhand/volumemanager/internal/blockdev"
+	"deckhand/volumemanager/internal/mounts"
+	"deckhand/volumemanager/internal/usage"
+	"deckhand/volumemanager/internal/volume"
+)
+
+// Plugin serves local volumes.
+type Plugin struct {
+	Root   volume.Root
+	Events volume.Recorder
+}
+
+// disk returns where a volume's disk is mounted for all pods.
+func (p Plugin) disk(name string) string {
+	return p.Root.Join("plugins", "kubernetes.io", "local-volume", "mounts", name)
+}
+
+// maps returns the folder of a raw volume's bind mounts, one for each pod.
+func (p Plugin) maps(name string) string {
+	return p.Root.Join("plugins", string(volume.Local), "volumeDevices", name)
+}
+
+// isDisk tells a block device from a folder.
+func isDisk(spec *volume.Spec) (bool, error) {
+	path := spec.PV.Spec.Local.Path
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return false, fmt.Errorf("local path of PersistentVolume %q: %w", spec.PV.Name, err)
+	case info.Mode().Type() == fs.ModeDevice:
+		return true, nil
+	case spec.Ref.Block:
+		return false, fmt.Errorf("local path %s is not a block device, which volumeMode Block needs", path)
+	case !info.IsDir():
+		return false, fmt.Errorf("local path %s is neither a directory nor a block device", path)
+	}
+	return false, nil
+}
+
+// Stage implements [volume.Stager]. Only a disk that holds nothing is formatted.
+func (p Plugin) Stage(_ context.Context, spec *volume.Spec) error {
+	disk, err := isDisk(spec)
+	if err != nil || !disk || spec.Ref.Block {
+		return volume.NoEffect(err)
+	}
+	source, target := spec.PV.Spec.Local, p.disk(spec.Ref.Name)
+	return mounts.Ensure(target, func() error {
+		formatter := mountutils.NewSafeFormatAndMount(mounts.Command(), exec.New())
+		return formatter.FormatAndMount(source.Path, target, cmp.Or(ptr.Deref(source.FSType, ""), "ext4"), options(spec))
+	})
+}
+
+func options(spec *volume.Spec) []string {
+	list := slices.Clone(spec.PV.Spec.MountOptions)
+	if spec.ReadOnly {
+		list = append(list, "ro")
+	}
+	return list
+}
+
+// Unstage implements [volume.Stager].
+func (p Plugin) Unstage(_ context.Context, ref volume.Ref) error {
+	if !ref.Block {
+		return mounts.Release(p.disk(ref.Name))
+	}
+	leftovers, err := volume.List(p.maps(ref.Name))
+	for _, uid := range leftovers {
+		err = cmp.Or(err, blockdev.Unmap(filepath.Join(p.maps(ref.Name), uid)))
+	}
+	return cmp.Or(err, volume.Remove(p.maps(ref.Name)))
+}
+
+// Staged implements [volume.Stager].
+func (p Plugin) Staged() ([]volume.Ref, error) {
+	var refs []volume.Ref
+	for dir, block := range map[string]bool{p.disk(""): false, p.maps(""): true} {
+		names, err := volume.List(dir)
+		if err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			refs = append(refs, volume.Ref{Kind: volume.Local, Name: name, Block: block, Shared: true})
+		}
+	}
+	return refs, nil
+}
+
+// Locate implements [volume.Plugin].
+func (p Plugin) Locate(spec *volume.Spec) volume.Location {
+	return volume.Location{Path: p.Root.Mount(spec.Ref), Relabel: !spec.ReadOnly}
+}
+
+// Publish implements [volume.Plugin].
+func (p Plugin) Publish(_ context.Context, spec *volume.Spec, again bool) (volume.Outcome, error) {
+	if again {
+		return volume.Outcome{}, nil
+	}
+	disk, err := isDisk(spec)
+	if err != nil {
+		return volume.Outcome{}, volume.NoEffect(err)
+	}
+	source, target := spec.PV.Spec.Local.Path, p.Root.Mount(spec.Ref)
+	if spec.Ref.Block {
+		// Names under /dev/disk move; the pod keeps the device that it was given.
+		if source, err = filepath.EvalSymlinks(source); err == nil {
+			err = blockdev.Link(source, target)
+		}
+		if err == nil {
+			err = blockdev.Map(source, filepath.Join(p.maps(spec.Ref.Name), string(spec.Ref.Pod)))
+		}
+		return volume.Outcome{}, err
+	}
+	if disk {
+		source = p.disk(spec.Ref.Name)
+		if mounted, _ := mountid.IsMountPoint(source); !mounted {
+			return volume.Outcome{}, volume.NoEffect(fmt.Errorf("disk %s is no longer mounted at %s", spec.PV.Spec.Local.Path, source))
+		}
+	}
+	err = mounts.Ensure(target, func() error {
+		if len(options(spec)) == 0 {
+			return mounts.Bind(source, target)
+		}
+		if err := mounts.Command().Mount(source, target, "", append(options(spec), "bind")); err != nil {
+			_ = mounts.Unmount(target) // Options come in a second step; the retry must not find a mount without them.
+			return err
+		}
+		return nil
+	})
+	return volume.Outcome{NeedsOwner: err == nil && p.mayOwn(spec)}, err
+}
+
+// mayOwn is false while another pod has the volume, whose files must not change under it.
+func (p Plugin) mayOwn(spec *volume.Spec) bool {
+	if spec.ReadOnly || spec.FSGroup() == nil {
+		return false
+	}
+	pods, _ := volume.List(p.Root.Pod(""))
+	for _, uid := range pods {
+		other := spec.Ref
+		other.Pod = types.UID(uid)
+		if mounted, _ := mountid.IsMountPoint(p.Root.Mount(other)); mounted && other != spec.Ref {
+			var root unix.Stat_t
+			if unix.Stat(p.Root.Mount(spec.Ref), &root) == nil && int64(root.Gid) != *spec.FSGroup() {
+				p.Events.Event(spec.Pod, v1.EventTypeWarning, "AlreadyMountedVolume", fmt.Sprintf(
+					"Volume %q is in use by another pod and has group %d, so fsGroup %d is not applied", spec.Ref.Name, root.Gid, *spec.FSGroup()))
+			}
+			return false
+		}
+	}
+	return true
+}
+
+// Unpublish implements [volume.Plugin].
+func (p Plugin) Unpublish(_ context.Context, ref volume.Ref) error {
+	if !ref.Block {
+		return mounts.Release(p.Root.Mount(ref))
+	}
+	if err := blockdev.Unmap(filepath.Join(p.maps(ref.Name), string(ref.Pod))); err != nil {
+		return err
+	}
+	return volume.Remove(p.Root.Mount(ref))
+}
+
+// Inspect implements [volume.Plugin].
+func (p Plugin) Inspect(ref volume.Ref, table mounts.Table) volume.Found {
+	ref.Shared = true
+	return volume.Found{Ref: ref, Intact: !ref.Block && table.At(p.Root.Mount(ref)) != nil}
+}
+
+// Measure implements [volume.Plugin].
+func (p Plugin) Measure(_ context.Context, spec *volume.Spec) (*volume.Usage, error) {
+	if spec.Ref.Block {
+		return usage.Device(p.Root.Mount(spec.Ref))
+	}
+	return usage.FileSystem(p.Root.Mount(spec.Ref))
+}

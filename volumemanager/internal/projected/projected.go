@@ -1,0 +1,63 @@
+// Package projected writes ConfigMap, Secret, downward API and projected volumes.
+//
+// All but ConfigMap volumes lie on a tmpfs, and a reader sees all the files of
+// an update or none.
+package projected
+
+import (
+	"context"
+	"path/filepath"
+
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/volumemanager/internal/emptydir"
+	"deckhand/volumemanager/internal/volume"
+)
+
+// Plugin serves the four kinds. Each is an emptyDir that the agent fills.
+type Plugin struct {
+	emptydir.Plugin
+	Objects volume.Objects
+}
+
+// Locate implements [volume.Plugin].
+func (p Plugin) Locate(spec *volume.Spec) volume.Location {
+	return volume.Location{Path: p.Root.Mount(spec.Ref), ReadOnly: true, Relabel: true, Generated: true}
+}
+
+// Publish implements [volume.Plugin].
+func (p Plugin) Publish(ctx context.Context, spec *volume.Spec, _ bool) (volume.Outcome, error) {
+	dir := p.Root.Mount(spec.Ref)
+	content := content{objects: p.Objects, pod: spec.Pod, allocatable: p.Allocatable, files: files{}}
+	if err := content.gather(ctx, asProjection(spec.Source)); err != nil {
+		// The last files serve on, also across a restart of the agent.
+		return volume.Outcome{Usable: volume.Exists(filepath.Join(dir, dataLink))}, volume.NoEffect(err)
+	}
+	medium := v1.StorageMediumMemory
+	if spec.Ref.Kind == volume.ConfigMap {
+		medium = v1.StorageMediumDefault
+	}
+	if err := p.Make(ctx, spec, v1.EmptyDirVolumeSource{Medium: medium}); err != nil {
+		return volume.Outcome{}, err
+	}
+	return volume.Outcome{RefreshAt: content.renewAt}, write(ctx, dir, content.files, spec.FSGroup())
+}
+
+// asProjection spells each of the four kinds as a projected volume.
+func asProjection(v *v1.Volume) *v1.ProjectedVolumeSource {
+	one := func(mode *int32, user *int64, source v1.VolumeProjection) *v1.ProjectedVolumeSource {
+		return &v1.ProjectedVolumeSource{DefaultMode: mode, DefaultUser: user, Sources: []v1.VolumeProjection{source}}
+	}
+	switch {
+	case v.ConfigMap != nil:
+		return one(v.ConfigMap.DefaultMode, v.ConfigMap.DefaultUser, v1.VolumeProjection{ConfigMap: &v1.ConfigMapProjection{
+			LocalObjectReference: v.ConfigMap.LocalObjectReference, Items: v.ConfigMap.Items, Optional: v.ConfigMap.Optional}})
+	case v.Secret != nil:
+		return one(v.Secret.DefaultMode, v.Secret.DefaultUser, v1.VolumeProjection{Secret: &v1.SecretProjection{
+			LocalObjectReference: v1.LocalObjectReference{Name: v.Secret.SecretName}, Items: v.Secret.Items, Optional: v.Secret.Optional}})
+	case v.DownwardAPI != nil:
+		return one(v.DownwardAPI.DefaultMode, v.DownwardAPI.DefaultUser,
+			v1.VolumeProjection{DownwardAPI: &v1.DownwardAPIProjection{Items: v.DownwardAPI.Items}})
+	}
+	return v.Projected
+}

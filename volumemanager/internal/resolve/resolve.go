@@ -1,0 +1,205 @@
+// Package resolve turns a pod's volume into a spec, with the claim, the
+// PersistentVolume and the CSIDriver object behind it.
+package resolve
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/component-helpers/storage/ephemeral"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
+	translation "k8s.io/csi-translation-lib"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"deckhand/volumemanager/internal/projected"
+	"deckhand/volumemanager/internal/volume"
+)
+
+const served = "emptyDir, hostPath, configMap, secret, downwardAPI, projected, image, nfs, csi, or a claim"
+
+// Check refuses a volume that can never be set up.
+func Check(source *v1.Volume) error {
+	switch {
+	case source.Projected != nil:
+		var err error
+		for _, s := range source.Projected.Sources {
+			err = errors.Join(err, projected.Check(s))
+		}
+		return err
+	case source.CSI != nil:
+		return volume.CheckDriverName(source.CSI.Driver)
+	case source.Image == nil && kindOf(source) == "" && !NeedsLookup(source):
+		return errors.New("its type is not supported; use " + served)
+	}
+	return nil
+}
+
+// NeedsLookup reports whether a volume's spec depends on objects in the cluster.
+func NeedsLookup(source *v1.Volume) bool {
+	return source.PersistentVolumeClaim != nil || source.Ephemeral != nil || source.CSI != nil || translation.New().IsInlineMigratable(source)
+}
+
+func kindOf(source *v1.Volume) volume.Kind {
+	switch {
+	case source.EmptyDir != nil:
+		return volume.EmptyDir
+	case source.HostPath != nil:
+		return volume.HostPath
+	case source.ConfigMap != nil:
+		return volume.ConfigMap
+	case source.Secret != nil:
+		return volume.Secret
+	case source.DownwardAPI != nil:
+		return volume.DownwardAPI
+	case source.Projected != nil:
+		return volume.Projected
+	case source.NFS != nil:
+		return volume.NFS
+	}
+	return ""
+}
+
+// Direct returns the spec of a volume that needs no lookup.
+func Direct(pod *v1.Pod, source *v1.Volume) (*volume.Spec, error) {
+	if err := Check(source); err != nil {
+		return nil, err
+	}
+	return &volume.Spec{Ref: volume.Ref{Pod: pod.UID, Kind: kindOf(source), Name: source.Name}, Pod: pod, Source: source}, nil
+}
+
+// A Resolver looks volumes up.
+type Resolver struct {
+	Cluster *volume.Cluster // nil with no cluster
+	// Node returns this node's object, or nil if none was seen yet.
+	Node func() *v1.Node
+	// Has reports whether a pod has the named volume already. Such a pod keeps
+	// it, even if it would no longer be given it.
+	Has func(pod *v1.Pod, name string) bool
+}
+
+// Lookup returns the spec of a volume for which [NeedsLookup] holds.
+func (r Resolver) Lookup(ctx context.Context, pod *v1.Pod, source *v1.Volume) (*volume.Spec, error) {
+	spec := &volume.Spec{Ref: volume.Ref{Pod: pod.UID, Name: source.Name}, Pod: pod, Source: source}
+	var err error
+	switch {
+	case source.CSI != nil:
+		spec.Ref.Kind, spec.Ref.Driver = volume.CSI, source.CSI.Driver
+		spec.Ref.Handle = fmt.Sprintf("csi-%x", sha256.Sum256([]byte(string(pod.UID)+source.Name)))
+		spec.ReadOnly = ptr.Deref(source.CSI.ReadOnly, false)
+		return spec, r.addDriver(ctx, spec)
+	case r.Cluster == nil:
+		return nil, errors.New("claims and cloud disks need a cluster, and this node has none; use a hostPath or an inline csi volume")
+	case source.PersistentVolumeClaim != nil, source.Ephemeral != nil:
+		err = r.addClaim(ctx, spec)
+	default:
+		spec.PV, err = translation.New().TranslateInTreeInlineVolumeToCSI(klog.FromContext(ctx), source, pod.Namespace)
+	}
+	if err != nil {
+		return nil, err
+	}
+	pv := &spec.PV.Spec
+	// Translation names an inline volume after its disk, which may be a path or a URL.
+	spec.Ref.Name = strings.ReplaceAll(spec.PV.Name, "/", "~")
+	if spec.Ref.Name == "" || spec.Ref.Name == "." || spec.Ref.Name == ".." {
+		return nil, fmt.Errorf("%q is not a valid name for a disk", spec.Ref.Name)
+	}
+	spec.Ref.Block = ptr.Deref(pv.VolumeMode, "") == v1.PersistentVolumeBlock
+	switch {
+	case pv.CSI != nil:
+		spec.Ref.Kind, spec.Ref.Shared, spec.Ref.Driver, spec.Ref.Handle = volume.CSI, true, pv.CSI.Driver, pv.CSI.VolumeHandle
+		err = r.addDriver(ctx, spec)
+	case pv.Local != nil:
+		spec.Ref.Kind, spec.Ref.Shared = volume.Local, true
+	case pv.HostPath != nil && !spec.Ref.Block:
+		spec.Ref.Kind = volume.HostPath
+	case pv.NFS != nil && !spec.Ref.Block:
+		spec.Ref.Kind = volume.NFS
+	default:
+		err = fmt.Errorf("PersistentVolume %q is of a type that is not supported; use csi or local, or else hostPath or nfs as a file system", spec.PV.Name)
+	}
+	return spec, err
+}
+
+func (r Resolver) addDriver(ctx context.Context, spec *volume.Spec) error {
+	if err := volume.CheckDriverName(spec.Ref.Driver); err != nil || r.Cluster == nil {
+		return err
+	}
+	driver, err := r.Cluster.Drivers.Get(ctx, spec.Ref.Driver)
+	if err == nil {
+		spec.Driver = driver
+	} else if !apierrors.IsNotFound(err) {
+		return fmt.Errorf("read CSIDriver %q: %w", spec.Ref.Driver, err)
+	}
+	spec.Attachable = spec.Ref.Shared && (spec.Driver == nil || ptr.Deref(driver.Spec.AttachRequired, true))
+	return nil
+}
+
+func (r Resolver) addClaim(ctx context.Context, spec *volume.Spec) error {
+	pod, source := spec.Pod, spec.Source
+	var name string
+	if source.Ephemeral != nil {
+		name = ephemeral.VolumeClaimName(pod, source)
+	} else {
+		name = source.PersistentVolumeClaim.ClaimName
+		// A claim that the pod names twice is mounted once.
+		spec.ReadOnly = !slices.ContainsFunc(pod.Spec.Volumes, func(v v1.Volume) bool {
+			return v.PersistentVolumeClaim != nil && v.PersistentVolumeClaim.ClaimName == name && !v.PersistentVolumeClaim.ReadOnly
+		})
+	}
+	claim, err := r.Cluster.Claims(pod.Namespace).Get(ctx, name)
+	if err != nil {
+		return fmt.Errorf("read claim %q: %w", name, err)
+	}
+	if source.Ephemeral != nil {
+		if err := ephemeral.VolumeIsForPod(pod, claim); err != nil {
+			return err
+		}
+	}
+	if claim.Status.Phase != v1.ClaimBound || claim.Spec.VolumeName == "" {
+		return fmt.Errorf("claim %q is not bound to a volume; its own events tell why", name)
+	}
+	pv, err := r.Cluster.Volumes.Get(ctx, claim.Spec.VolumeName)
+	if err != nil {
+		return fmt.Errorf("read PersistentVolume %q of claim %q: %w", claim.Spec.VolumeName, name, err)
+	}
+	if pv.Spec.ClaimRef == nil || pv.Spec.ClaimRef.UID != claim.UID {
+		return fmt.Errorf("PersistentVolume %q is not bound to claim %q", pv.Name, name)
+	}
+	if !r.Has(pod, pv.Name) {
+		if err := r.admit(claim, pv); err != nil {
+			return err
+		}
+	}
+	if translator := translation.New(); translator.IsPVMigratable(pv) {
+		if pv, err = translator.TranslateInTreePVToCSI(klog.FromContext(ctx), pv); err != nil {
+			return err
+		}
+	}
+	spec.Claim, spec.PV = claim, pv
+	return nil
+}
+
+// admit decides whether a pod may begin to use a volume.
+func (r Resolver) admit(claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume) error {
+	if claim.DeletionTimestamp != nil {
+		return fmt.Errorf("claim %q is being deleted", claim.Name)
+	}
+	if pv.Spec.NodeAffinity == nil {
+		return nil
+	}
+	node := r.Node()
+	if node == nil {
+		return errors.New("this node's labels are not known yet")
+	}
+	if err := storagehelpers.CheckNodeAffinity(pv, node.Labels); err != nil {
+		return fmt.Errorf("the node affinity of PersistentVolume %q excludes this node: %w", pv.Name, err)
+	}
+	return nil
+}

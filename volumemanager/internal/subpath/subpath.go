@@ -1,0 +1,166 @@
+// Package subpath mounts a part of a volume whose content a container controls.
+//
+// Links are resolved once, and the result must lie inside the volume. That
+// result is then opened name by name, following no link, and the descriptor is
+// what gets mounted. So a link swapped in at any moment makes the attempt fail,
+// and never leads it outside.
+package subpath
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"deckhand/volumemanager/internal/mounts"
+	"deckhand/volumemanager/internal/volume"
+)
+
+// Check refuses a subPath whose text alone leaves the volume.
+func Check(sub string) error {
+	if filepath.IsAbs(sub) || slices.Contains(strings.Split(sub, "/"), "..") {
+		return fmt.Errorf("subPath %q must be relative and must not contain \"..\"", sub)
+	}
+	return nil
+}
+
+// Mount binds sub of the volume at root to target, in place of whatever was
+// there. Missing folders are made with the mode of the volume's root.
+func Mount(root, sub, target string) error {
+	if err := mounts.Release(target); err != nil {
+		return err
+	}
+	fd, err := Open(root, sub)
+	// An update of a ConfigMap or Secret replaces the folder that was just resolved.
+	for try := 0; try < 3 && (errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR)); try++ {
+		fd, err = Open(root, sub)
+	}
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return err
+	}
+	if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+		err = os.MkdirAll(target, volume.DirMode)
+	} else {
+		err = volume.Mark(target)
+	}
+	if err != nil {
+		return err
+	}
+	return mounts.Bind(procPath(fd), target)
+}
+
+// Open returns an O_PATH descriptor of sub inside root, making missing folders.
+func Open(root, sub string) (int, error) {
+	if err := Check(sub); err != nil {
+		return -1, err
+	}
+	root, err := filepath.EvalSymlinks(root)
+	if err != nil {
+		return -1, err
+	}
+	existing, missing, err := resolve(root, sub)
+	if err != nil {
+		return -1, err
+	}
+	fd, top, err := step(unix.AT_FDCWD, root, 0)
+	for i, name := range slices.Concat(existing, missing) {
+		if err != nil {
+			break
+		}
+		parent := fd
+		if i < len(existing) {
+			fd, _, err = step(parent, name, 0)
+		} else {
+			fd, err = makeFolder(parent, name, top.Mode&0o7777)
+		}
+		_ = unix.Close(parent)
+	}
+	if err != nil {
+		return -1, fmt.Errorf("open subPath %q: %w", sub, err)
+	}
+	return fd, nil
+}
+
+// resolve splits sub into the link-free names that exist and those that do not.
+func resolve(root, sub string) (existing, missing []string, err error) {
+	for path := filepath.Join(root, sub); ; path = filepath.Dir(path) {
+		resolved, err := filepath.EvalSymlinks(path)
+		if errors.Is(err, fs.ErrNotExist) && path != root {
+			missing = slices.Insert(missing, 0, filepath.Base(path))
+			continue
+		} else if err != nil {
+			return nil, nil, fmt.Errorf("resolve subPath %q: %w", sub, err)
+		}
+		inside, err := filepath.Rel(root, resolved)
+		if err != nil || !filepath.IsLocal(inside) {
+			return nil, nil, fmt.Errorf("subPath %q leads out of its volume through a link", sub)
+		}
+		return strings.Split(inside, "/"), missing, nil
+	}
+}
+
+// step opens one name, which must not be a link.
+func step(parent int, name string, flags int) (int, unix.Stat_t, error) {
+	var stat unix.Stat_t
+	fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC|flags, 0)
+	if err != nil {
+		return -1, stat, err
+	}
+	if err = unix.Fstat(fd, &stat); err == nil && stat.Mode&unix.S_IFMT == unix.S_IFLNK {
+		err = unix.ELOOP
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return -1, stat, err
+	}
+	return fd, stat, nil
+}
+
+func makeFolder(parent int, name string, mode uint32) (int, error) {
+	made := unix.Mkdirat(parent, name, mode)
+	if made != nil && !errors.Is(made, unix.EEXIST) {
+		return -1, made
+	}
+	fd, _, err := step(parent, name, unix.O_DIRECTORY)
+	if err != nil || made != nil {
+		return fd, err
+	}
+	if err := unix.Chmod(procPath(fd), mode); err != nil { // mkdir heeds the umask and drops setgid.
+		_ = unix.Close(fd)
+		return -1, err
+	}
+	return fd, nil
+}
+
+func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// Clean removes one volume's subPath mounts, which lie at dir/CONTAINER/INDEX.
+func Clean(dir string) error {
+	containers, err := volume.List(dir)
+	if err != nil {
+		return err
+	}
+	for _, container := range containers {
+		indexes, err := volume.List(filepath.Join(dir, container))
+		if err != nil {
+			return err
+		}
+		for _, index := range indexes {
+			if err := mounts.Unmount(filepath.Join(dir, container, index)); err != nil {
+				return err
+			}
+		}
+	}
+	return mounts.Discard(dir)
+}

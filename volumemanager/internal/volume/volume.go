@@ -1,0 +1,159 @@
+// Package volume holds the types through which the reconciler and the plugins
+// for each kind of volume meet, and the layout of their folders.
+package volume
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/types"
+	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"deckhand/volumemanager/internal/mounts"
+)
+
+// A Kind names a plugin, and its folder under a pod's volumes.
+type Kind string
+
+// The kinds of volume, by the kubelet's names.
+const (
+	EmptyDir    Kind = "kubernetes.io~empty-dir"
+	HostPath    Kind = "kubernetes.io~host-path"
+	ConfigMap   Kind = "kubernetes.io~configmap"
+	Secret      Kind = "kubernetes.io~secret" //nolint:gosec // A folder's name.
+	DownwardAPI Kind = "kubernetes.io~downward-api"
+	Projected   Kind = "kubernetes.io~projected"
+	Local       Kind = "kubernetes.io~local-volume"
+	NFS         Kind = "kubernetes.io~nfs"
+	CSI         Kind = "kubernetes.io~csi"
+)
+
+// A Ref is one pod's mount of a volume. It is enough to tear the mount down,
+// and can be read back from disk.
+type Ref struct {
+	Pod   types.UID
+	Kind  Kind
+	Name  string // the PersistentVolume's, or else the pod's name for it
+	Block bool
+	// Shared volumes are staged once for all the pods that use them.
+	Shared bool
+	// Driver and Handle are a CSI volume's, and empty if its record is lost.
+	Driver, Handle string
+}
+
+// Volume identifies the volume behind a mount: it is equal for all pods that share one.
+func (r Ref) Volume() Ref {
+	if r.Shared {
+		r.Pod = ""
+		if r.Kind == CSI && !r.Block { // Staged by handle, whichever object names it.
+			r.Name = ""
+		}
+	}
+	return r
+}
+
+// UniqueName is a CSI volume's name in the Node's status.
+func (r Ref) UniqueName() v1.UniqueVolumeName {
+	return v1.UniqueVolumeName("kubernetes.io/csi/" + r.Driver + "^" + r.Handle)
+}
+
+// A Spec is all that is needed to set a mount up. It is never modified.
+type Spec struct {
+	Ref      Ref
+	Pod      *v1.Pod
+	Source   *v1.Volume
+	Claim    *v1.PersistentVolumeClaim // nil unless Source names one
+	PV       *v1.PersistentVolume      // in CSI form, if written for an in-tree cloud plugin
+	Driver   *storagev1.CSIDriver      // nil if there is no such object
+	ReadOnly bool
+	// Attachable volumes are attached to the node by a controller.
+	Attachable bool
+}
+
+// FSGroup returns the group that should own the volume, if any.
+func (s *Spec) FSGroup() *int64 {
+	if s.Pod.Spec.SecurityContext == nil {
+		return nil
+	}
+	return s.Pod.Spec.SecurityContext.FSGroup
+}
+
+// A Location is how containers reach a mount.
+type Location struct {
+	Path     string
+	ReadOnly bool // whatever the container asks for
+	Relabel  bool // the runtime may give it the pod's SELinux label
+	// Generated volumes are written by the agent, which therefore also makes
+	// the mount points of volumes nested in them.
+	Generated bool
+}
+
+// An Outcome is what follows from a call of Publish.
+type Outcome struct {
+	// RefreshAt, unless zero, is when Publish is due again.
+	RefreshAt time.Time
+	// NeedsOwner asks for the pod's fsGroup to be applied before first use.
+	NeedsOwner bool
+	// Usable, beside an error, means that earlier content is still in place.
+	Usable bool
+}
+
+// Found is a mount that was discovered on disk.
+type Found struct {
+	Ref Ref
+	// Intact means that it is mounted, and needs no call to be usable.
+	Intact bool
+}
+
+// Usage is a mount's figures and health.
+type Usage struct {
+	stats.FsStats
+	// Problems are the driver's findings; none means healthy or unknown.
+	Problems []string
+}
+
+// A Plugin serves one kind of volume. Its calls are idempotent, and those that
+// change one volume never overlap. A failed call leaves the volume uncertain,
+// unless the error is marked by [NoEffect].
+type Plugin interface {
+	// Locate does no I/O.
+	Locate(*Spec) Location
+	// Publish sets a mount up or, if again is set, brings a finished one up to date.
+	Publish(ctx context.Context, spec *Spec, again bool) (Outcome, error)
+	// Unpublish removes a mount and its folder.
+	Unpublish(context.Context, Ref) error
+	// Inspect completes a Ref read from a pod's folder. It must not touch the
+	// volume itself, which may be dead.
+	Inspect(Ref, mounts.Table) Found
+	// Measure returns nil for a volume that has no figures.
+	Measure(context.Context, *Spec) (*Usage, error)
+}
+
+// A Stager prepares shared volumes. Its Refs are those of [Ref.Volume].
+type Stager interface {
+	Stage(context.Context, *Spec) error
+	Unstage(context.Context, Ref) error
+	// Staged lists the volumes that may be staged, without touching them.
+	Staged() ([]Ref, error)
+}
+
+type noEffect struct{ error }
+
+func (e noEffect) Unwrap() error { return e.error }
+
+// NoEffect marks a failure that certainly left the volume as it was.
+func NoEffect(err error) error {
+	if err == nil {
+		return nil
+	}
+	return noEffect{err}
+}
+
+// HadNoEffect reports whether err is marked by [NoEffect].
+func HadNoEffect(err error) bool {
+	_, ok := errors.AsType[noEffect](err)
+	return ok
+}
