@@ -1,0 +1,71 @@
+// Package certs obtains, renews and reloads the node's certificates: the one it
+// shows the API server, the one it serves with, and its clients' authorities.
+//
+// Files have the kubelet's names and layout, so either program can take over
+// from the other. Constructors only read; nothing else waits for a certificate.
+package certs
+
+import (
+	"crypto/tls"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"deckhand/internal/atomicfile"
+)
+
+// A store keeps certificates, each with its key, in files named by the time they
+// were stored. A link names the one in use.
+type store struct{ dir, prefix string }
+
+func (s store) link() string { return filepath.Join(s.dir, s.prefix+"-current.pem") }
+
+func (s store) load() (*tls.Certificate, error) {
+	data, err := os.ReadFile(s.link())
+	if err != nil {
+		return nil, err
+	}
+	return parsePair(data, data)
+}
+
+func parsePair(certificate, key []byte) (*tls.Certificate, error) {
+	pair, err := tls.X509KeyPair(certificate, key)
+	if err != nil {
+		return nil, err
+	}
+	return &pair, nil
+}
+
+// save stores a pair and moves the link to it. A crash leaves the old or the new.
+func (s store) save(certificate, key []byte) error {
+	if err := os.MkdirAll(s.dir, 0o755); err != nil {
+		return err
+	}
+	path := filepath.Join(s.dir, s.prefix+"-"+time.Now().Format("2006-01-02-15-04-05")+".pem")
+	if err := atomicfile.Write(path, append(append(append([]byte{}, certificate...), '\n'), key...), 0o600); err != nil {
+		return err
+	}
+	next := filepath.Join(s.dir, s.prefix+"-updated.pem")
+	if err := os.Remove(next); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.Symlink(path, next); err != nil {
+		return err
+	}
+	if err := os.Rename(next, s.link()); err != nil {
+		return err
+	}
+	dir, err := os.Open(s.dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// usable reports whether a certificate exists and has not expired. One that is
+// not valid yet counts: it is this machine's clock that is behind.
+func usable(certificate *tls.Certificate) bool {
+	return certificate != nil && time.Now().Before(certificate.Leaf.NotAfter)
+}

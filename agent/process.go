@@ -1,0 +1,110 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/config"
+)
+
+const (
+	// rootLockPatience lets an agent that was just killed finish dying.
+	rootLockPatience = time.Second
+	lockRetry        = 50 * time.Millisecond
+)
+
+// lock takes an exclusive lock on f, trying until ctx ends. The kernel releases
+// it when the process ends, however it does.
+func lock(ctx context.Context, f *os.File) error {
+	for {
+		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+		if !errors.Is(err, unix.EWOULDBLOCK) {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(lockRetry):
+		}
+	}
+}
+
+// lockRoot makes the root folder, and keeps other agents out of it until the
+// result is closed.
+func lockRoot(ctx context.Context, root string) (*os.File, error) {
+	dir := filepath.Join(root, "deckhand")
+	if err := errors.Join(os.MkdirAll(root, 0o750), os.MkdirAll(dir, 0o700)); err != nil {
+		return nil, fmt.Errorf("--root-dir: %w", err)
+	}
+	// A folder needs no space to lock, and only root can open this one.
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil, fmt.Errorf("--root-dir: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, rootLockPatience)
+	defer cancel()
+	if err = lock(ctx, f); errors.Is(err, unix.EWOULDBLOCK) {
+		err = errors.New("another agent is already running there; stop it, or choose another folder")
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("--root-dir: %s: %w", root, err), f.Close())
+	}
+	return f, nil
+}
+
+// holdLockFile waits for --lock-file, by which two node agents take turns. With
+// --exit-on-lock-contention, it calls yield when another program opens the file.
+func holdLockFile(ctx context.Context, cfg *config.Config, yield func()) (release func(), err error) {
+	f, err := os.OpenFile(cfg.LockFile, os.O_CREATE|os.O_RDWR, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	klog.FromContext(ctx).Info("Taking the lock file", "path", cfg.LockFile)
+	if err := lock(ctx, f); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	if !cfg.ExitOnLockContention {
+		return func() { _ = f.Close() }, nil
+	}
+	// fsnotify does not report opens.
+	fd, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	events := os.NewFile(uintptr(fd), "inotify")
+	release = func() { _, _ = events.Close(), f.Close() }
+	if _, err := unix.InotifyAddWatch(fd, cfg.LockFile, unix.IN_OPEN|unix.IN_DELETE_SELF); err != nil {
+		release()
+		return nil, err
+	}
+	go func() {
+		if _, err := events.Read(make([]byte, unix.SizeofInotifyEvent)); err == nil {
+			klog.FromContext(ctx).Info("Exiting, because another program wants the lock file", "path", cfg.LockFile)
+			yield()
+		}
+	}()
+	return release, nil
+}
+
+// setLimits applies the agent's own OOM score and file limit. A restricted host
+// refuses both, and the agent works without them.
+func setLimits(ctx context.Context, cfg *config.Config) {
+	logger := klog.FromContext(ctx)
+	if err := os.WriteFile("/proc/self/oom_score_adj", []byte(strconv.Itoa(int(*cfg.OOMScoreAdj))), 0); err != nil {
+		logger.Info("Cannot apply oomScoreAdj", "err", err)
+	}
+	if limit := uint64(cfg.MaxOpenFiles); limit > 0 {
+		if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: limit, Max: limit}); err != nil {
+			logger.Info("Cannot apply maxOpenFiles", "err", err)
+		}
+	}
+}
