@@ -11,7 +11,9 @@ import (
 // its default.
 const honouredGates = `
 	AllowDNSOnlyNodeCSR ContainerCheckpoint KubeletFineGrainedAuthz PodLogsQuerySplitStreams
-	RotateKubeletServerCertificate`
+	RotateKubeletServerCertificate
+	DisableCPUQuotaWithExclusiveCPUs InPlacePodVerticalScaling MemoryQoS QOSReserved ResourceHealthStatus
+	CPUManagerPolicyAlphaOptions TopologyManagerPolicyAlphaOptions CustomCPUCFSQuotaPeriod DRAExtendedResource`
 
 // refusedGates tighten security when on, and are not implemented.
 const refusedGates = `KubeletEnsureSecretPulledImages`

@@ -61,7 +61,7 @@ func sections() []section {
 			{"", "exit-on-lock-contention", "", honoured, "Exit when another program opens the lock file."},
 			{"oomScoreAdj", "oom-score-adj", "-999", honoured, "The agent's own OOM score adjustment."},
 			{"maxOpenFiles", "max-open-files", "1000000", honoured, "The agent's own limit on open files."},
-			{"protectKernelDefaults", "protect-kernel-defaults", "", honoured, "Refuse to start, instead of changing them, if kernel tunables differ from Kubernetes' values."},
+			{"protectKernelDefaults", "protect-kernel-defaults", "", ignored, "Kernel tunables are neither changed nor checked."},
 			{"runOnce", "runonce", "", ignored, "The agent always keeps running."},
 		}},
 		{"Cluster", []setting{
@@ -174,7 +174,7 @@ func sections() []section {
 			{"cgroupDriver", "cgroup-driver", "cgroupfs", honoured, "cgroupfs or systemd, if the runtime does not say."},
 			{"cgroupRoot", "cgroup-root", "", honoured, "Cgroup under which pods run."},
 			{"cgroupsPerQOS", "cgroups-per-qos", "true", honoured, "Make cgroups for QoS classes and pods."},
-			{"kubeletCgroups", "kubelet-cgroups", "", honoured, "Cgroup to run the agent in."},
+			{"kubeletCgroups", "kubelet-cgroups", "", ignored, "The agent stays in the cgroup that it is started in."},
 			{"systemCgroups", "system-cgroups", "", ignored, "Other programs are not moved between cgroups."},
 			{"", "runtime-cgroups", "", ignored, "Other programs are not moved between cgroups."},
 			{"kubeReserved", "kube-reserved", "", honoured, "Resources held back for Kubernetes, as NAME=QUANTITY."},

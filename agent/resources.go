@@ -1,0 +1,78 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"path/filepath"
+
+	resourcev1 "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+	deviceplugin "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"k8s.io/utils/cpuset"
+
+	"deckhand/agent/internal/config"
+	"deckhand/agent/internal/handover"
+	"deckhand/agent/internal/kube"
+	"deckhand/cm"
+)
+
+// newResources returns the resource manager. It changes nothing on the machine.
+func newResources(cfg *config.Config, client *kube.Client, runtime cm.Runtime, events cm.Events, onChange func(), onPodChange func(types.UID)) (*cm.Manager, error) {
+	cpuState := handover.CPUState{RootDir: cfg.RootDir}
+	options := cm.Options{
+		Config: &cfg.KubeletConfiguration, Gate: cfg.Gate, NodeName: cfg.NodeName, IgnoreEviction: cfg.AllocatableIgnoreEviction,
+		RootDir: cfg.RootDir,
+		// Plugins have this path built in, whatever the root folder. An agent
+		// with no cluster may share its machine, and keeps to its own folder.
+		DevicePluginDir: filepath.Join(cfg.RootDir, "device-plugins"),
+		Runtime:         runtime, Events: events, CPUs: cpuState, OnChange: onChange, OnPodChange: onPodChange,
+	}
+	if client != nil {
+		options.DevicePluginDir, options.Claims = deviceplugin.DevicePluginPath, claimAPI{client, cfg.NodeName}
+	}
+	manager, err := cm.New(options)
+	if err != nil {
+		return nil, err
+	}
+	exclusive, err := cpuState.Exclusive()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		klog.Background().Error(err, "Ignoring the CPU assignments in the kubelet's format")
+	}
+	for uid, containers := range exclusive {
+		var grants []cm.Grant
+		for name, list := range containers {
+			if cpus, err := cpuset.Parse(list); err == nil {
+				grants = append(grants, cm.Grant{Container: name, CPUs: cpus.List()})
+			}
+		}
+		manager.Import(types.UID(uid), grants)
+	}
+	return manager, nil
+}
+
+// claimAPI is the API server as dynamic resource allocation sees it.
+type claimAPI struct {
+	client *kube.Client
+	node   string
+}
+
+func (a claimAPI) Claim(ctx context.Context, namespace, name string) (*resourcev1.ResourceClaim, error) {
+	return a.client.ResourceClaims(namespace).Get(ctx, name)
+}
+
+func (a claimAPI) SliceDrivers(ctx context.Context) ([]string, error) {
+	slices, err := a.client.ResourceSlices().List(ctx, fields.Set{resourcev1.ResourceSliceSelectorNodeName: a.node}.String())
+	drivers := make([]string, len(slices))
+	for i, slice := range slices {
+		drivers[i] = slice.Spec.Driver
+	}
+	return drivers, err
+}
+
+func (a claimAPI) DeleteSlices(ctx context.Context, driver string) error {
+	return a.client.ResourceSlices().DeleteCollection(ctx, fields.SelectorFromSet(fields.Set{
+		resourcev1.ResourceSliceSelectorNodeName: a.node, resourcev1.ResourceSliceSelectorDriver: driver}).String())
+}

@@ -1,0 +1,194 @@
+// Package cpu chooses exclusive CPUs. It keeps no record of them: each call is
+// told which are free.
+package cpu
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/cpuset"
+
+	"deckhand/cm/internal/machine"
+	"deckhand/cm/internal/topology"
+)
+
+var (
+	// ErrTooFew means that too few CPUs are free.
+	ErrTooFew = errors.New("not enough CPUs are free")
+	// ErrPartialCore means that the request cannot be met with whole cores.
+	ErrPartialCore = errors.New("full-pcpus-only hands out whole cores only")
+)
+
+// An Allocator applies the CPU policy to one machine. It is immutable.
+type Allocator struct {
+	Options
+	machine  *machine.Machine
+	byID     map[int]machine.CPU
+	reserved cpuset.CPUSet
+	threads  int // in the largest core
+	// The machine cut up in four ways. Of sockets and NUMA nodes, major is the
+	// one that contains the other.
+	major, minor, cache, core level
+}
+
+// A level is a partition of the CPUs.
+type level struct {
+	of   func(machine.CPU) int
+	size map[int]int
+}
+
+func newLevel(m *machine.Machine, of func(machine.CPU) int) level {
+	l := level{of, map[int]int{}}
+	for _, c := range m.CPUs {
+		l.size[of(c)]++
+	}
+	return l
+}
+
+// New returns an allocator that never hands out the reserved CPUs. If none are
+// named, it reserves count CPUs itself, starting with the lowest core.
+func New(m *machine.Machine, o Options, reserved cpuset.CPUSet, count int) (*Allocator, error) {
+	a := &Allocator{
+		machine: m, byID: map[int]machine.CPU{}, reserved: reserved,
+		major: newLevel(m, func(c machine.CPU) int { return c.Socket }),
+		minor: newLevel(m, func(c machine.CPU) int { return c.Node }),
+		cache: newLevel(m, func(c machine.CPU) int { return c.Cache }),
+		core:  newLevel(m, func(c machine.CPU) int { return c.Core }),
+	}
+	if len(a.major.size) > len(a.minor.size) {
+		if o.BySocket {
+			return nil, errors.New("cpuManagerPolicyOptions: align-by-socket needs sockets that contain NUMA nodes, and this machine has more sockets than nodes; turn it off")
+		}
+		a.major, a.minor = a.minor, a.major
+	}
+	for _, c := range m.CPUs {
+		a.byID[c.ID] = c
+		a.threads = max(a.threads, a.core.size[c.Core])
+	}
+	if online := cpuset.New(a.All()...); !reserved.IsSubsetOf(online) {
+		return nil, fmt.Errorf("reservedSystemCPUs: %s is not among the online CPUs; choose from %s", reserved.Difference(online), online)
+	}
+	if o.Static && reserved.IsEmpty() {
+		if count <= 0 {
+			return nil, errors.New("cpuManagerPolicy: static needs a CPU that is never exclusive; set reservedSystemCPUs, or cpu in kubeReserved or systemReserved")
+		}
+		a.reserved = cpuset.New(a.pick(a.All(), count)...) // Packed, since the options are not set yet.
+	}
+	a.Options = o
+	return a, nil
+}
+
+// All returns the online CPUs.
+func (a *Allocator) All() []int {
+	return a.where(func(int) bool { return true })
+}
+
+func (a *Allocator) where(keep func(id int) bool) []int {
+	ids := make([]int, 0, len(a.machine.CPUs))
+	for _, c := range a.machine.CPUs {
+		if keep(c.ID) {
+			ids = append(ids, c.ID)
+		}
+	}
+	return ids
+}
+
+// Online reports whether all of ids exist.
+func (a *Allocator) Online(ids []int) bool {
+	return !slices.ContainsFunc(ids, func(id int) bool { _, ok := a.byID[id]; return !ok })
+}
+
+// Node returns the NUMA node of an online CPU.
+func (a *Allocator) Node(id int) int { return a.byID[id].Node }
+
+// Reserved returns the CPUs that are kept for the system.
+func (a *Allocator) Reserved() []int { return a.reserved.List() }
+
+// Assignable returns the CPUs that can be exclusive.
+func (a *Allocator) Assignable() []int {
+	return a.where(func(id int) bool { return a.Static && !a.reserved.Contains(id) })
+}
+
+// Free returns the CPUs that can be handed out while those in held are not.
+func (a *Allocator) Free(held map[int]bool) []int {
+	ids := a.where(func(id int) bool { return !held[id] && !a.reserved.Contains(id) })
+	if !a.WholeCores {
+		return ids
+	}
+	free := a.count(a.core, ids)
+	return slices.DeleteFunc(ids, func(id int) bool { core := a.byID[id].Core; return free[core] < a.core.size[core] })
+}
+
+// Shared returns the CPUs of containers that have none of their own. It is
+// never empty: to a runtime, an empty set means every CPU.
+func (a *Allocator) Shared(held map[int]bool) []int {
+	if !a.Static {
+		return a.All()
+	}
+	ids := a.where(func(id int) bool { return !held[id] && (!a.StrictReservation || !a.reserved.Contains(id)) })
+	if len(ids) == 0 {
+		return a.Reserved()
+	}
+	return ids
+}
+
+func (a *Allocator) count(l level, ids []int) map[int]int {
+	counts := map[int]int{}
+	for _, id := range ids {
+		counts[l.of(a.byID[id])]++
+	}
+	return counts
+}
+
+// Provider describes a request for want of the free CPUs.
+func (a *Allocator) Provider(want int, free []int) topology.Provider {
+	freeOn, totalOn := map[int]int64{}, map[int]int64{}
+	for _, id := range free {
+		freeOn[a.Node(id)]++
+	}
+	for _, c := range a.machine.CPUs {
+		totalOn[c.Node]++
+	}
+	demand := topology.Demand{Resource: v1.ResourceCPU, Want: int64(want)}
+	for _, node := range a.machine.Nodes {
+		demand.Lots = append(demand.Lots, topology.Lot{Nodes: []int{node.ID}, Free: freeOn[node.ID], Total: totalOn[node.ID]})
+	}
+	return topology.Provider{Demands: []topology.Demand{demand}, BySocket: a.BySocket}
+}
+
+// Take chooses want CPUs: first from reusable, then from the free ones on the
+// given NUMA nodes, then from any that are free.
+func (a *Allocator) Take(want int, reusable, free, nodes []int) ([]int, error) {
+	if a.WholeCores && want%a.threads != 0 {
+		return nil, fmt.Errorf("%w, and %d is not a multiple of the %d CPUs in a core", ErrPartialCore, want, a.threads)
+	}
+	sockets := map[int]bool{}
+	for _, c := range a.machine.CPUs {
+		if a.BySocket && slices.Contains(nodes, c.Node) {
+			sockets[c.Socket] = true
+		}
+	}
+	var taken []int
+	for _, ids := range [][]int{reusable, free} {
+		var near, far []int
+		for _, id := range ids {
+			if c := a.byID[id]; slices.Contains(nodes, c.Node) || sockets[c.Socket] {
+				near = append(near, id)
+			} else {
+				far = append(far, id)
+			}
+		}
+		taken = append(taken, a.pick(near, want-len(taken))...)
+		taken = append(taken, a.pick(far, want-len(taken))...)
+	}
+	switch {
+	case len(taken) == want:
+		slices.Sort(taken)
+		return taken, nil
+	case a.WholeCores:
+		return nil, fmt.Errorf("%w, and too few are free", ErrPartialCore)
+	}
+	return nil, ErrTooFew
+}

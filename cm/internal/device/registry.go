@@ -1,0 +1,311 @@
+package device
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/klog/v2"
+	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"deckhand/cm/internal/unixrpc"
+	"deckhand/cm/internal/wake"
+	"deckhand/internal/record"
+)
+
+const (
+	connectTimeout = 10 * time.Second
+	// capacityGrace is how long a resource keeps its capacity without a plugin.
+	capacityGrace = 5 * time.Minute
+)
+
+// A Registry knows the device plugins of the node.
+type Registry struct {
+	dir      string
+	onChange func()
+	listener net.Listener
+
+	saving sync.Mutex // orders writes of names
+	// names remembers which resources come from plugins, so that after a
+	// restart they are not taken for ones that are admitted by count.
+	names record.File[[]v1.ResourceName]
+	saved []v1.ResourceName
+
+	mu        sync.Mutex
+	plugins   map[v1.ResourceName]*plugin
+	inventory Inventory
+	expiries  map[v1.ResourceName]*time.Timer // of the resources without a plugin, until they fire
+	closed    bool
+	watchers  sync.WaitGroup
+}
+
+// A plugin is one registration.
+type plugin struct {
+	api.DevicePluginClient
+	socket  string // that pluginwatcher found; empty if it came by kubelet.sock
+	options *api.DevicePluginOptions
+	stop    context.CancelFunc
+}
+
+// NewRegistry returns a registry whose kubelet.sock is in dir. It calls
+// onChange, with no lock held, after each change of the inventory.
+func NewRegistry(dir string, names record.File[[]v1.ResourceName], onChange func()) *Registry {
+	return &Registry{dir: dir, names: names, onChange: onChange,
+		plugins: map[v1.ResourceName]*plugin{}, expiries: map[v1.ResourceName]*time.Timer{}}
+}
+
+// Start expects the resources of the last run and those in held, and opens
+// kubelet.sock. It removes the plugins' sockets, which tells them to register.
+func (r *Registry) Start(ctx context.Context, held []v1.ResourceName) error {
+	names, _, err := r.names.Load()
+	if errors.Is(err, record.ErrDamaged) {
+		klog.FromContext(ctx).Error(err, "Device plugins are unknown until they register")
+	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	r.saved = names
+	r.mu.Lock()
+	for _, name := range slices.Concat(names, held) {
+		if _, known := r.inventory[name]; !known {
+			r.setStock(name, Stock{Presence: Expected})
+			r.expireLater(ctx, name)
+		}
+	}
+	r.mu.Unlock()
+
+	entries, err := os.ReadDir(r.dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	for _, entry := range entries {
+		if entry.Type()&fs.ModeSocket != 0 {
+			if err := os.Remove(filepath.Join(r.dir, entry.Name())); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+		}
+	}
+	r.listener, err = unixrpc.Listen(ctx, filepath.Join(r.dir, filepath.Base(api.KubeletSocket)))
+	return err
+}
+
+// Run serves kubelet.sock until ctx ends, then hangs up on all plugins.
+func (r *Registry) Run(ctx context.Context) error {
+	err := unixrpc.Serve(ctx, r.listener, func(s *grpc.Server) { api.RegisterRegistrationServer(s, registrar{registry: r}) })
+	r.mu.Lock()
+	r.closed = true
+	for _, p := range r.plugins {
+		p.stop()
+	}
+	for _, timer := range r.expiries {
+		timer.Stop()
+	}
+	r.mu.Unlock()
+	r.watchers.Wait()
+	return err
+}
+
+// Inventory returns the devices as they are now.
+func (r *Registry) Inventory() Inventory {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.inventory
+}
+
+func (r *Registry) setStock(name v1.ResourceName, stock Stock) {
+	next := Inventory{}
+	maps.Copy(next, r.inventory)
+	next[name] = stock
+	r.inventory = next
+}
+
+type registrar struct {
+	api.UnimplementedRegistrationServer
+	registry *Registry
+}
+
+func (s registrar) Register(ctx context.Context, request *api.RegisterRequest) (*api.Empty, error) {
+	err := fmt.Errorf("endpoint %q is not a socket in %s", request.Endpoint, s.registry.dir)
+	if filepath.IsLocal(strings.TrimPrefix(request.Endpoint, "/")) {
+		err = s.registry.Register(ctx, request.ResourceName, filepath.Join(s.registry.dir, request.Endpoint), "", []string{request.Version})
+	}
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "Refused a device plugin", "resource", request.ResourceName)
+		return nil, err
+	}
+	return &api.Empty{}, nil
+}
+
+// IsExtended reports whether a plugin or an administrator may offer name.
+func IsExtended(name v1.ResourceName) bool {
+	s := string(name)
+	return strings.Contains(s, "/") && !strings.Contains(s, v1.ResourceDefaultNamespacePrefix) &&
+		!strings.HasPrefix(s, v1.DefaultResourceRequestsPrefix) &&
+		len(validation.IsQualifiedName(v1.DefaultResourceRequestsPrefix+s)) == 0
+}
+
+// Register makes the plugin at endpoint the one that serves the resource.
+func (r *Registry) Register(ctx context.Context, resource, endpoint, socket string, versions []string) error {
+	name := v1.ResourceName(resource)
+	if !slices.Contains(versions, api.Version) {
+		return fmt.Errorf("the plugin speaks %q, and this node only %s", versions, api.Version)
+	}
+	if !IsExtended(name) {
+		return fmt.Errorf("%q is not an extended resource name; use DOMAIN/NAME, with a domain other than kubernetes.io", resource)
+	}
+	conn, err := unixrpc.Dial(endpoint)
+	if err != nil {
+		return err
+	}
+	p := &plugin{DevicePluginClient: api.NewDevicePluginClient(conn), socket: socket}
+	call, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+	if p.options, err = p.GetDevicePluginOptions(call, &api.Empty{}, grpc.WaitForReady(true)); err != nil {
+		return errors.Join(fmt.Errorf("ask the plugin at %s for its options: %w", endpoint, err), conn.Close())
+	}
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return errors.Join(errors.New("the agent is exiting"), conn.Close())
+	}
+	if old := r.plugins[name]; old != nil {
+		old.stop()
+	}
+	if timer := r.expiries[name]; timer != nil {
+		timer.Stop()
+		delete(r.expiries, name)
+	}
+	if stock := r.inventory[name]; stock.Presence != Present {
+		r.setStock(name, Stock{Expected, stock.Devices})
+	}
+	logger := klog.FromContext(ctx).WithValues("resource", name)
+	logger.Info("Registered a device plugin", "endpoint", endpoint)
+	life, stop := context.WithCancel(klog.NewContext(context.Background(), logger))
+	r.plugins[name], p.stop = p, stop
+	r.watchers.Go(func() {
+		defer func() { _ = conn.Close() }()
+		r.watch(life, name, p)
+	})
+	return nil
+}
+
+// Deregister drops the resource's plugin if it is the one found at socket.
+func (r *Registry) Deregister(resource, _, socket string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if p := r.plugins[v1.ResourceName(resource)]; p != nil && p.socket == socket {
+		p.stop()
+	}
+}
+
+// watch follows a plugin's devices. One that came by kubelet.sock ends with its
+// stream; one that pluginwatcher found lasts as long as its socket.
+func (r *Registry) watch(ctx context.Context, name v1.ResourceName, p *plugin) {
+	defer p.stop()
+	for retry := new(wake.Backoff); ; {
+		stream, err := p.ListAndWatch(ctx, &api.Empty{})
+		for err == nil {
+			var list *api.ListAndWatchResponse
+			if list, err = stream.Recv(); err == nil {
+				r.publish(ctx, name, p, Stock{Present, fromList(list.Devices)})
+			}
+		}
+		if ctx.Err() == nil {
+			klog.FromContext(ctx).Info("Lost a device plugin", "cause", err)
+		}
+		r.publish(ctx, name, p, Stock{Presence: Lost})
+		if p.socket == "" || retry.Wait(ctx, nil) != nil {
+			return
+		}
+	}
+}
+
+func byID(a, b Device) int { return strings.Compare(a.ID, b.ID) }
+
+func fromList(list []*api.Device) []Device {
+	devices := make([]Device, len(list))
+	for i, d := range list {
+		devices[i] = Device{ID: d.GetID(), Healthy: d.GetHealth() == api.Healthy}
+		for _, node := range d.GetTopology().GetNodes() {
+			devices[i].Nodes = append(devices[i].Nodes, int(node.GetID()))
+		}
+		slices.Sort(devices[i].Nodes)
+	}
+	slices.SortStableFunc(devices, byID)
+	return slices.CompactFunc(devices, func(a, b Device) bool { return a.ID == b.ID })
+}
+
+// publish changes a resource's stock, unless p has been replaced.
+func (r *Registry) publish(ctx context.Context, name v1.ResourceName, p *plugin, stock Stock) {
+	r.mu.Lock()
+	old, known := r.inventory[name]
+	if stock.Presence == Lost {
+		stock.Devices = slices.Clone(old.Devices)
+		for i := range stock.Devices {
+			stock.Devices[i].Healthy = false
+		}
+	}
+	same := old.Presence == stock.Presence && slices.EqualFunc(old.Devices, stock.Devices, func(a, b Device) bool {
+		return a.ID == b.ID && a.Healthy == b.Healthy && slices.Equal(a.Nodes, b.Nodes)
+	})
+	if r.closed || r.plugins[name] != p || same || !known && stock.Presence == Lost {
+		r.mu.Unlock()
+		return
+	}
+	r.setStock(name, stock)
+	if stock.Presence == Lost {
+		r.expireLater(ctx, name)
+	} else if timer := r.expiries[name]; timer != nil {
+		timer.Stop()
+		delete(r.expiries, name)
+	}
+	r.mu.Unlock()
+	r.saveNames(ctx)
+	r.onChange()
+}
+
+// expireLater forgets a resource unless its plugin comes back.
+func (r *Registry) expireLater(ctx context.Context, name v1.ResourceName) {
+	var timer *time.Timer
+	timer = time.AfterFunc(capacityGrace, func() {
+		r.mu.Lock()
+		due := r.expiries[name] == timer
+		if due {
+			delete(r.expiries, name)
+			r.inventory = maps.Clone(r.inventory)
+			delete(r.inventory, name)
+		}
+		r.mu.Unlock()
+		if due {
+			r.saveNames(ctx)
+			r.onChange()
+		}
+	})
+	r.expiries[name] = timer
+}
+
+func (r *Registry) saveNames(ctx context.Context) {
+	r.saving.Lock()
+	defer r.saving.Unlock()
+	names := slices.Sorted(maps.Keys(r.Inventory()))
+	if slices.Equal(names, r.saved) {
+		return
+	}
+	if err := r.names.Save(names); err != nil {
+		klog.FromContext(ctx).Error(err, "Could not record which resources have device plugins")
+		return
+	}
+	r.saved = names
+}

@@ -1,0 +1,117 @@
+package dra
+
+import (
+	"context"
+	"maps"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	v1 "k8s.io/api/core/v1"
+	health "k8s.io/kubelet/pkg/apis/dra-health/v1"
+	healthalpha "k8s.io/kubelet/pkg/apis/dra-health/v1alpha1"
+
+	"deckhand/cm/internal/wake"
+)
+
+// defaultHealthTimeout is how long a report holds if the driver does not say.
+const defaultHealthTimeout = 30 * time.Second
+
+type deviceKey struct{ driver, pool, name string }
+
+type report struct {
+	health v1.ResourceHealthStatus
+	until  time.Time
+	from   *instance
+}
+
+// Health returns what a device's driver last said of it, while that holds.
+func (m *Manager) Health(d Device) v1.ResourceHealthStatus {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if r, ok := m.health[deviceKey{d.Driver, d.Pool, d.Name}]; ok {
+		return r.health
+	}
+	return v1.ResourceHealthStatusUnknown
+}
+
+// followHealth reads an instance's reports, in whichever version it has.
+func (m *Manager) followHealth(ctx context.Context, name string, in *instance) {
+	clients := []health.DRAResourceHealthClient{
+		health.NewDRAResourceHealthClient(in.conn),
+		health.V1Alpha1ClientWrapper{Client: healthalpha.NewDRAResourceHealthClient(in.conn)},
+	}
+	for retry := new(wake.Backoff); len(clients) > 0; {
+		err := m.readHealth(ctx, name, in, clients[0])
+		if status.Code(err) == codes.Unimplemented {
+			clients = clients[1:]
+		} else if retry.Wait(ctx, nil) != nil {
+			return
+		}
+	}
+}
+
+func (m *Manager) readHealth(ctx context.Context, name string, in *instance, client health.DRAResourceHealthClient) error {
+	stream, err := client.NodeWatchResources(ctx, &health.NodeWatchResourcesRequest{})
+	if err != nil {
+		return err
+	}
+	replies := make(chan *health.NodeWatchResourcesResponse)
+	go func() {
+		defer close(replies)
+		for {
+			var reply *health.NodeWatchResourcesResponse
+			if reply, err = stream.Recv(); err != nil {
+				return
+			}
+			replies <- reply
+		}
+	}()
+	for expiry := (<-chan time.Time)(nil); ; {
+		select {
+		case <-expiry:
+			expiry = m.noteHealth(name, in, nil, false)
+		case reply, open := <-replies:
+			if expiry = m.noteHealth(name, in, reply.GetDevices(), !open); !open {
+				return err
+			}
+		}
+	}
+}
+
+// noteHealth stores an instance's reports and drops those that no longer hold.
+// The channel it returns fires when the next one runs out.
+func (m *Manager) noteHealth(name string, in *instance, devices []*health.DeviceHealth, ended bool) <-chan time.Time {
+	m.mu.Lock()
+	before, now := maps.Clone(m.health), time.Now()
+	for _, d := range devices {
+		r := report{v1.ResourceHealthStatusUnknown, now.Add(defaultHealthTimeout), in}
+		switch d.GetHealth() {
+		case health.HealthStatus_HEALTHY:
+			r.health = v1.ResourceHealthStatusHealthy
+		case health.HealthStatus_UNHEALTHY:
+			r.health = v1.ResourceHealthStatusUnhealthy
+		}
+		if seconds := d.GetHealthCheckTimeoutSeconds(); seconds > 0 {
+			r.until = now.Add(time.Duration(min(seconds, 1<<30)) * time.Second)
+		}
+		m.health[deviceKey{name, d.GetDevice().GetPoolName(), d.GetDevice().GetDeviceName()}] = r
+	}
+	var next time.Time
+	for key, r := range m.health {
+		if r.from == in && (ended || !r.until.After(now)) {
+			delete(m.health, key)
+		} else if r.from == in && (next.IsZero() || r.until.Before(next)) {
+			next = r.until
+		}
+	}
+	changed := !maps.EqualFunc(before, m.health, func(a, b report) bool { return a.health == b.health })
+	m.mu.Unlock()
+	if changed {
+		m.options.OnHealth()
+	}
+	if next.IsZero() {
+		return nil
+	}
+	return time.After(next.Sub(now))
+}

@@ -1,0 +1,55 @@
+// Package unixrpc speaks gRPC over unix sockets.
+package unixrpc
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+)
+
+// maxMessage leaves room for plugins that list memory as many small devices.
+const maxMessage = 16 << 20
+
+// Dial returns a connection that is made on first use, and again after a loss.
+func Dial(socket string) (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:///localhost", // The path stays out of the URL, where it would be parsed.
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socket)
+		}),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 2, MaxDelay: 5 * time.Second},
+			MinConnectTimeout: 10 * time.Second,
+		}),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)))
+}
+
+// Listen makes a socket, and its folder, in place of any leftover one.
+func Listen(ctx context.Context, socket string) (net.Listener, error) {
+	if err := os.MkdirAll(filepath.Dir(socket), 0o750); err != nil {
+		return nil, err
+	}
+	if err := os.Remove(socket); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	return new(net.ListenConfig).Listen(ctx, "unix", socket)
+}
+
+// Serve runs server until ctx ends, and returns once its handlers have.
+func Serve(ctx context.Context, listener net.Listener, register func(*grpc.Server)) error {
+	server := grpc.NewServer(grpc.WaitForHandlers(true))
+	register(server)
+	defer server.Stop()
+	defer context.AfterFunc(ctx, server.Stop)()
+	if err := server.Serve(listener); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,121 @@
+package cm
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"maps"
+	"net/url"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"deckhand/cm/internal/ledger"
+	"deckhand/internal/record"
+)
+
+// A podRecord is what is stored about a pod with grants or a resize behind it.
+type podRecord struct {
+	Namespace string          `json:"namespace"`
+	Name      string          `json:"name"`
+	Grants    ledger.Grants   `json:"grants,omitempty"`
+	Allocated map[string]size `json:"allocated,omitempty"` // by container name
+	Resized   bool            `json:"resized,omitempty"`
+	Updated   map[string]size `json:"updated,omitempty"` // by id, of containers resized in place
+}
+
+func (m *Manager) record(uid types.UID) record.File[podRecord] {
+	return record.File[podRecord]{Path: filepath.Join(m.stateDir("pods"), url.PathEscape(string(uid))+".json"), Version: 1, BootID: m.bootID}
+}
+
+func (m *Manager) loadRecords(ctx context.Context) error {
+	files, err := os.ReadDir(m.stateDir("pods"))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	for _, file := range files {
+		// One that was set aside still names a pod, whose release removes it.
+		name, isRecord := strings.CutSuffix(strings.TrimSuffix(file.Name(), ".damaged"), ".json")
+		uid, err := url.PathUnescape(name)
+		if !isRecord || err != nil {
+			continue
+		}
+		saved, sameBoot, err := m.record(types.UID(uid)).Load()
+		if errors.Is(err, record.ErrDamaged) {
+			klog.FromContext(ctx).Error(err, "A pod's resources will be rebuilt from its containers")
+		} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		m.mu.Lock()
+		e := m.entry(types.UID(uid), saved.Namespace, saved.Name)
+		if err == nil {
+			e.saved, e.allocated, e.resize.happened = &saved, saved.Allocated, saved.Resized
+			if !sameBoot { // Devices are reset, and the paths that plugins gave are gone.
+				saved.Grants = saved.Grants.Unanswered()
+			}
+			m.ledger.Restore(e.uid, saved.Grants)
+		}
+		m.mu.Unlock()
+	}
+	return nil
+}
+
+// finalOnly drops the devices that can still be exchanged.
+func finalOnly(grants ledger.Grants) ledger.Grants {
+	grants = slices.Clone(grants)
+	for i := range grants {
+		grants[i].Devices = maps.Clone(grants[i].Devices)
+		maps.DeleteFunc(grants[i].Devices, func(_ v1.ResourceName, d ledger.Devices) bool { return !d.Final })
+	}
+	return grants
+}
+
+// save brings a pod's record up to date, if it needs one.
+func (m *Manager) save(e *entry) error {
+	e.io.Lock()
+	defer e.io.Unlock()
+	m.mu.Lock()
+	next := podRecord{Namespace: e.namespace, Name: e.name, Grants: finalOnly(m.ledger.Get(e.uid)), Allocated: e.allocated, Resized: e.resize.happened}
+	for _, c := range e.containers {
+		if c.updated {
+			if next.Updated == nil {
+				next.Updated = map[string]size{}
+			}
+			next.Updated[c.id] = c.size
+		}
+	}
+	needed := m.pods[e.uid] == e && (len(next.Grants) > 0 || next.Resized)
+	m.mu.Unlock()
+	if !needed || reflect.DeepEqual(e.saved, &next) {
+		return nil
+	}
+	if err := m.record(e.uid).Save(next); err != nil {
+		return err
+	}
+	e.saved = &next
+	return nil
+}
+
+// stampKey is the container annotation that holds a stamp.
+const stampKey = "deckhand/resources"
+
+// A stamp is what a container was created with. Later releases may only add to it.
+type stamp struct {
+	size
+	Grant  *ledger.Grant `json:"grant,omitempty"`  // without the plugins' answers
+	Pooled bool          `json:"pooled,omitempty"` // confined to the shared CPUs
+}
+
+func readStamp(annotations map[string]string) (s stamp, ok bool) {
+	if err := json.Unmarshal([]byte(annotations[stampKey]), &s); err != nil {
+		return stamp{}, false
+	}
+	return s, true
+}

@@ -1,0 +1,116 @@
+package cm
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"deckhand/cm/internal/device"
+	"deckhand/cm/internal/dra"
+	"deckhand/cm/internal/ledger"
+)
+
+const healthGate = "ResourceHealthStatus"
+
+func containerID(status v1.ContainerStatus) string {
+	_, id, _ := strings.Cut(status.ContainerID, "://")
+	return id
+}
+
+// Describe adds to a pod's status the resize conditions, the resources that its
+// running containers have at present, and the health of their devices. It
+// writes to the elements of the status's container lists.
+func (m *Manager) Describe(uid types.UID, status *v1.PodStatus) {
+	if slices.ContainsFunc(status.Conditions, isResizeCondition) {
+		status.Conditions = slices.DeleteFunc(slices.Clone(status.Conditions), isResizeCondition)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	e := m.pods[uid]
+	if e == nil || e.pod == nil {
+		return
+	}
+	for _, c := range []*v1.PodCondition{e.resize.pending, e.resize.progress} {
+		if c != nil {
+			status.Conditions = append(slices.Clip(status.Conditions), *c)
+		}
+	}
+	for _, list := range [][]v1.ContainerStatus{status.InitContainerStatuses, status.ContainerStatuses} {
+		for i := range list {
+			s, spec := &list[i], containerOf(e.pod, list[i].Name)
+			if spec == nil {
+				continue
+			}
+			if c := e.containers[s.Name]; c != nil && s.Resources != nil && c.id == containerID(*s) && !c.size.equal(e.allocated[s.Name]) {
+				actual := c.size.applyTo(*s.Resources)
+				s.Resources = &actual
+			}
+			if m.options.Gate(healthGate) {
+				s.AllocatedResourcesStatus = append(deviceHealth(m.ledger.Get(uid).Of(s.Name), m.devices.Inventory()), m.claimHealth(e.pod, spec)...)
+			}
+		}
+	}
+}
+
+func isResizeCondition(c v1.PodCondition) bool {
+	return c.Type == v1.PodResizePending || c.Type == v1.PodResizeInProgress
+}
+
+func deviceHealth(grant ledger.Grant, inventory device.Inventory) (all []v1.ResourceStatus) {
+	for _, name := range slices.Sorted(maps.Keys(grant.Devices)) {
+		if !grant.Devices[name].Final {
+			continue
+		}
+		status := v1.ResourceStatus{Name: name}
+		for _, id := range grant.Devices[name].IDs() {
+			health := v1.ResourceHealthStatusUnhealthy
+			if d, _ := inventory[name].Find(id); inventory[name].Presence != device.Present {
+				health = v1.ResourceHealthStatusUnknown
+			} else if d.Healthy {
+				health = v1.ResourceHealthStatusHealthy
+			}
+			status.Resources = append(status.Resources, v1.ResourceHealth{ResourceID: v1.ResourceID(id), Health: health})
+		}
+		all = append(all, status)
+	}
+	return all
+}
+
+func (m *Manager) claimHealth(pod *v1.Pod, c *v1.Container) (all []v1.ResourceStatus) {
+	for _, use := range m.claims.Uses(pod, c) {
+		if use.Entry.Name == "" { // The API has no name for the claim of extended resources.
+			continue
+		}
+		status := v1.ResourceStatus{Name: v1.ResourceName(strings.TrimSuffix("claim:"+use.Entry.Name+"/"+use.Entry.Request, "/"))}
+		for _, d := range use.Devices {
+			id := d.Driver + "/" + d.Pool + "/" + d.Name
+			if len(d.CDI) > 0 {
+				id = d.CDI[0]
+			}
+			status.Resources = append(status.Resources, v1.ResourceHealth{ResourceID: v1.ResourceID(id), Health: m.claims.Health(d)})
+		}
+		// The API refuses an id that appears twice.
+		slices.SortStableFunc(status.Resources, func(a, b v1.ResourceHealth) int { return cmp.Compare(a.ResourceID, b.ResourceID) })
+		status.Resources = slices.CompactFunc(status.Resources, func(a, b v1.ResourceHealth) bool { return a.ResourceID == b.ResourceID })
+		all = append(all, status)
+	}
+	return all
+}
+
+// healthChanged has the pods with devices described anew.
+func (m *Manager) healthChanged() {
+	if !m.options.Gate(healthGate) {
+		return
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for uid, e := range m.pods {
+		if e.pod != nil && (dra.Needed(e.pod) || slices.ContainsFunc(m.ledger.Get(uid), func(g ledger.Grant) bool { return len(g.Devices) > 0 })) {
+			m.touch(uid)
+		}
+	}
+}
