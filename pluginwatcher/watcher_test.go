@@ -1,0 +1,125 @@
+package pluginwatcher
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	registerapi "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+)
+
+// journal is a handler that tells of each call, and refuses the plugin "bad".
+type journal chan string
+
+func (j journal) Register(_ context.Context, name, _, _ string, _ []string) error {
+	if name == "bad" {
+		return errors.New("too old")
+	}
+	j <- "register " + name
+	return nil
+}
+
+func (j journal) Deregister(name, _, _ string) { j <- "deregister " + name }
+
+func (j journal) expect(t *testing.T, lines ...string) {
+	t.Helper()
+	for _, want := range lines {
+		select {
+		case got := <-j:
+			if got != want {
+				t.Fatalf("got %q, want %q", got, want)
+			}
+		case <-time.After(30 * time.Second):
+			t.Fatalf("no %q", want)
+		}
+	}
+}
+
+type plugin struct {
+	registerapi.UnimplementedRegistrationServer
+	name, kind string
+	told       journal
+}
+
+func (p *plugin) GetInfo(ctx context.Context, _ *registerapi.InfoRequest) (*registerapi.PluginInfo, error) {
+	if p.name == "hung" {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return &registerapi.PluginInfo{Type: p.kind, Name: p.name}, nil
+}
+
+func (p *plugin) NotifyRegistrationStatus(_ context.Context, s *registerapi.RegistrationStatus) (*registerapi.RegistrationStatusResponse, error) {
+	p.told <- s.Error
+	return &registerapi.RegistrationStatusResponse{}, nil
+}
+
+func serve(t *testing.T, socket, name, kind string) journal {
+	t.Helper()
+	_ = os.MkdirAll(filepath.Dir(socket), 0o755)
+	listener, err := net.Listen("unix", socket)
+	if err != nil {
+		t.Fatal(err)
+	}
+	p, server := &plugin{name: name, kind: kind, told: make(journal, 100)}, grpc.NewServer()
+	registerapi.RegisterRegistrationServer(server, p)
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(server.Stop)
+	return p.told
+}
+
+func watch(t *testing.T, dir string) (w *Watcher, calls journal, stop func()) {
+	calls = make(journal, 100)
+	w = New(dir, map[string]Handler{"Test": calls})
+	ctx, cancel := context.WithCancel(t.Context())
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		if err := w.Run(ctx); err != nil {
+			t.Error(err)
+		}
+	}()
+	stop = func() { cancel(); <-ended }
+	t.Cleanup(stop)
+	return w, calls, stop
+}
+
+func TestLifeOfASocket(t *testing.T) {
+	dir := t.TempDir()
+	first := serve(t, dir+"/s", "first", "Test")
+	_, calls, stop := watch(t, dir)
+	calls.expect(t, "register first")
+	first.expect(t, "")
+
+	serve(t, dir+"/.next", "second", "Test")
+	_ = os.Rename(dir+"/.next", dir+"/s")
+	calls.expect(t, "deregister first", "register second")
+	_ = os.Remove(dir + "/s")
+	calls.expect(t, "deregister second")
+
+	serve(t, dir+"/s", "third", "Test").expect(t, "")
+	calls.expect(t, "register third")
+	if stop(); len(calls) > 0 {
+		t.Errorf("the watcher's exit caused %q", <-calls)
+	}
+}
+
+func TestClutterHarmsNobody(t *testing.T) {
+	dir := t.TempDir()
+	w, calls, _ := watch(t, dir)
+	_ = os.WriteFile(dir+"/plain.sock", nil, 0o600)
+	serve(t, dir+"/hung", "hung", "Test")
+	serve(t, dir+"/.hidden/s", "hidden", "Test")
+	serve(t, dir+"/bad", "bad", "Test").expect(t, "too old")
+	serve(t, dir+"/odd", "odd", "Odd").expect(t, `this node serves no plugins of type "Odd"`)
+	serve(t, dir+"/a/b/s", "nested", "Test")
+	calls.expect(t, "register nested")
+	if got := w.Plugins(); len(got) != 4 {
+		t.Errorf("Plugins() = %+v, want the four visible sockets", got)
+	}
+}

@@ -1,0 +1,65 @@
+package csi
+
+import (
+	"slices"
+	"testing"
+
+	csipb "github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/proto"
+	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+
+	"deckhand/volumemanager/internal/volume"
+)
+
+func labelledSpec() *volume.Spec {
+	return &volume.Spec{
+		Source: &v1.Volume{Name: "v"},
+		Driver: &storagev1.CSIDriver{Spec: storagev1.CSIDriverSpec{SELinuxMount: new(true)}},
+		PV: &v1.PersistentVolume{Spec: v1.PersistentVolumeSpec{AccessModes: []v1.PersistentVolumeAccessMode{v1.ReadWriteOncePod},
+			PersistentVolumeSource: v1.PersistentVolumeSource{CSI: &v1.CSIPersistentVolumeSource{FSType: "ext4"}}}},
+		Pod: &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{VolumeMounts: []v1.VolumeMount{{Name: "v"}}}},
+			SecurityContext: &v1.PodSecurityContext{FSGroup: new(int64(7)), SELinuxOptions: &v1.SELinuxOptions{Level: "s0:c1,c2"}}}},
+	}
+}
+
+func TestSELinuxMountOption(t *testing.T) {
+	p := &Plugin{MountContext: MountContext}
+	flags := p.capability(labelledSpec(), &session{}).GetMount().MountFlags
+	if !slices.Equal(flags, []string{`context="system_u:object_r:container_file_t:s0:c1,c2"`}) || p.Locate(labelledSpec()).Relabel {
+		t.Errorf("flags %q, or the volume is relabelled as well", flags)
+	}
+	for name, change := range map[string]func(*volume.Spec){
+		"the driver cannot":    func(s *volume.Spec) { s.Driver = nil },
+		"pods may share it":    func(s *volume.Spec) { s.PV.Spec.AccessModes[0] = v1.ReadWriteOnce },
+		"the pod has no level": func(s *volume.Spec) { s.Pod.Spec.SecurityContext = nil },
+		"the pod opts out": func(s *volume.Spec) {
+			s.Pod.Spec.SecurityContext.SELinuxChangePolicy = new(v1.SELinuxChangePolicyRecursive)
+		},
+		"the level has a quote": func(s *volume.Spec) { s.Pod.Spec.SecurityContext.SELinuxOptions.Level = `s0"` },
+	} {
+		spec := labelledSpec()
+		if change(spec); MountContext(spec) != "" {
+			t.Errorf("%s, yet the context is %q", name, MountContext(spec))
+		}
+	}
+}
+
+func TestAMountGroupReplacesTheChangeOfOwner(t *testing.T) {
+	p, spec := &Plugin{MountContext: MountContext}, labelledSpec()
+	for can, want := range map[bool]string{true: "7", false: ""} {
+		s := &session{can: map[csipb.NodeServiceCapability_RPC_Type]bool{csipb.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP: can}}
+		if got := p.capability(spec, s).GetMount().VolumeMountGroup; got != want || needsOwner(spec, s) == can {
+			t.Errorf("capability %v: group %q, needs owner %v", can, got, needsOwner(spec, s))
+		}
+	}
+}
+
+func TestTheRetiredVolumeConditionIsRead(t *testing.T) {
+	for wire, want := range map[string][]string{"\x12\x07\x08\x01\x12\x03bad": {"bad"}, "\x12\x04\x12\x02ok": nil, "": nil} {
+		var answer csipb.NodeGetVolumeStatsResponse
+		if err := proto.Unmarshal([]byte(wire), &answer); err != nil || !slices.Equal(figures(&answer).Problems, want) {
+			t.Errorf("%q: got %q, %v; want %q", wire, figures(&answer).Problems, err, want)
+		}
+	}
+}

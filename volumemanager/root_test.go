@@ -1,0 +1,145 @@
+//go:build root
+
+package volumemanager
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/internal/mountid"
+	"deckhand/volumemanager/internal/mounts"
+)
+
+func mountAt(t *testing.T, source, target, kind string, flags uintptr) {
+	t.Helper()
+	must(t, os.MkdirAll(target, 0o755))
+	must(t, unix.Mount(source, target, kind, flags, ""))
+	t.Cleanup(func() { _ = unix.Unmount(target, unix.MNT_DETACH) })
+}
+
+func leave(t *testing.T, m *Manager, pod *v1.Pod) {
+	t.Helper()
+	must(t, m.Release(within(t, time.Minute), pod.UID))
+	must(t, m.RemovePodDir(pod.UID))
+}
+
+func TestTeardownSparesWhatIsMountedInside(t *testing.T) {
+	for _, medium := range []v1.StorageMedium{"", v1.StorageMediumMemory} {
+		data := t.TempDir()
+		mountAt(t, data, data, "", unix.MS_BIND)
+		must(t, unix.Mount("", data, "", unix.MS_SHARED, ""))
+		mountAt(t, "tmpfs", data+"/disk", "tmpfs", 0)
+		for _, name := range []string{"/f", "/disk/f"} {
+			must(t, os.WriteFile(data+name, []byte("data"), 0o600))
+		}
+		m, _ := newWorld(t).start()
+		pod := podWith("p", scratch("v", medium))
+		must(t, m.WaitMounted(t.Context(), pod, nil))
+		mountAt(t, data, pathOf(t, m, pod, "v")+"/inner", "", unix.MS_BIND|unix.MS_REC)
+		leave(t, m, pod)
+		if read(data+"/f") != "data" || read(data+"/disk/f") != "data" {
+			t.Errorf("medium %q: data was deleted, or the node's own mount went with its twin", medium)
+		}
+	}
+}
+
+func TestABusyVolumeIsRetried(t *testing.T) {
+	m, _ := newWorld(t).start()
+	pod := podWith("p", scratch("v", v1.StorageMediumMemory))
+	must(t, m.WaitMounted(t.Context(), pod, nil))
+	f, err := os.Create(pathOf(t, m, pod, "v") + "/f")
+	must(t, err)
+	for err == nil || !strings.Contains(err.Error(), "busy") {
+		if err = m.Release(within(t, 20*time.Millisecond), "p"); err == nil {
+			t.Fatal("a busy volume was released")
+		}
+	}
+	must(t, f.Close())
+	leave(t, m, pod)
+}
+
+func TestSubPathsOfAHostPathAreFoundAfterARestart(t *testing.T) {
+	w, data := newWorld(t), t.TempDir()
+	must(t, os.WriteFile(data+"/f", []byte("data"), 0o600))
+	m, stop := w.start()
+	pod := podWith("p", v1.Volume{Name: "v", VolumeSource: v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: data}}})
+	must(t, m.WaitMounted(t.Context(), pod, nil))
+	for _, tc := range []struct{ sub, file string }{{"f", ""}, {".", "/f"}} { // A file, then a folder in its place.
+		pod.Spec.Containers[0].VolumeMounts[0].SubPath = tc.sub
+		got, _, err := m.ContainerMounts(t.Context(), MountRequest{Pod: pod, Container: &pod.Spec.Containers[0]})
+		if must(t, err); read(got[0].HostPath+tc.file) != "data" {
+			t.Errorf("subPath %q does not show the file", tc.sub)
+		}
+	}
+	stop()
+	m, _ = w.start()
+	if leave(t, m, pod); read(data+"/f") != "data" {
+		t.Error("the data is gone")
+	}
+}
+
+func TestFSGroupIsFinishedButNeverRepeatedAfterARestart(t *testing.T) {
+	for interrupted, want := range map[bool]os.FileMode{false: 0o600, true: 0o660} {
+		w, data := newWorld(t), t.TempDir()
+		_, pv := w.bind("v", "", v1.ReadWriteOnce)
+		pv.Spec.CSI, pv.Spec.Local = nil, &v1.LocalVolumeSource{Path: data}
+		pod := podWith("p", claimed("v"))
+		pod.Spec.SecurityContext = &v1.PodSecurityContext{FSGroup: new(int64(2000))}
+		m, stop := w.start()
+		must(t, m.WaitMounted(t.Context(), pod, nil))
+		stop()
+		must(t, os.WriteFile(data+"/key", nil, 0o600))
+		must(t, os.Mkdir(m.root.Pod("p", "containers"), 0o750))
+		if interrupted {
+			must(t, os.WriteFile(m.unfinished(m.pods["p"].mounts[0].ref), nil, 0o600))
+		}
+		m, _ = w.start()
+		must(t, m.WaitMounted(t.Context(), pod, nil))
+		leave(t, m, pod)
+		if info, err := os.Stat(data + "/key"); err != nil || info.Mode() != want {
+			t.Errorf("interrupted %v: got %v, %v; want %v", interrupted, info.Mode(), err, want)
+		}
+	}
+}
+
+func TestStartSharesTheRootWithoutHidingItsMounts(t *testing.T) {
+	dir := t.TempDir()
+	mountAt(t, "tmpfs", dir, "tmpfs", 0)
+	must(t, unix.Mount("", dir, "", unix.MS_PRIVATE, ""))
+	root := filepath.Join(dir, "root")
+	mountAt(t, "tmpfs", root+"/plugins/old", "tmpfs", 0)
+	must(t, New(Options{RootDir: root}).Start(t.Context()))
+	table, err := mounts.Read()
+	must(t, err)
+	if visible, _ := mountid.IsMountPoint(root + "/plugins/old"); !visible || table[root] == nil || !strings.Contains(table[root].Optional, "shared:") {
+		t.Errorf("earlier mount visible: %v; root: %+v", visible, table[root])
+	}
+}
+
+func BenchmarkSecretVolumes(b *testing.B) {
+	for _, count := range []int{1, 50} {
+		b.Run(fmt.Sprint(count), func(b *testing.B) {
+			w := newWorld(b)
+			w.secrets.set("s", &v1.Secret{Data: map[string][]byte{"k": {1}}})
+			var volumes []v1.Volume
+			for i := range count {
+				volumes = append(volumes, v1.Volume{Name: fmt.Sprint("v", i), VolumeSource: v1.VolumeSource{Secret: &v1.SecretVolumeSource{SecretName: "s"}}})
+			}
+			m, _ := w.start()
+			for b.Loop() {
+				must(b, m.WaitMounted(b.Context(), podWith("p", volumes...), nil))
+				b.StopTimer()
+				must(b, m.Release(b.Context(), "p"))
+				must(b, m.RemovePodDir("p"))
+				b.StartTimer()
+			}
+		})
+	}
+}
