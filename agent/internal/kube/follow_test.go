@@ -1,0 +1,109 @@
+package kube_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"deckhand/agent/internal/kube"
+	"deckhand/agent/internal/kube/kubetest"
+)
+
+// transcript follows a Secret named a for a while, and returns what the handler was told.
+func transcript(t *testing.T, client *kube.Client, d time.Duration) (told []string) {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	defer cancel()
+	client.Secrets("ns").Follow(ctx, kube.ByName("a"), kube.Handler[v1.Secret]{
+		Replace: func(all []*v1.Secret) { told = append(told, fmt.Sprint("replace ", len(all))) },
+		Update: func(s *v1.Secret) {
+			told = append(told, fmt.Sprint("update ", s.ResourceVersion, " managers ", len(s.ManagedFields)))
+		},
+		Delete: func(s *v1.Secret) { told = append(told, "delete "+s.ResourceVersion) },
+		Error:  func(error) { told = append(told, "error") },
+	})
+	return told
+}
+
+func TestFollowReportsChangesToTheSelectedObject(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var api kubetest.Server
+		secrets := api.Admin(t).Secrets("ns")
+		go func() {
+			time.Sleep(time.Second)
+			for _, name := range []string{"a", "b"} {
+				meta := metav1.ObjectMeta{Name: name, ManagedFields: []metav1.ManagedFieldsEntry{{Manager: "m"}}}
+				if _, err := secrets.Create(t.Context(), &v1.Secret{ObjectMeta: meta}); err != nil {
+					t.Error(err)
+				}
+			}
+			if err := secrets.Delete(t.Context(), "a", metav1.DeleteOptions{}); err != nil {
+				t.Error(err)
+			}
+		}()
+		if got, want := transcript(t, api.Client(t), time.Minute), []string{"replace 0", "update 1 managers 0", "delete 3"}; !slices.Equal(got, want) {
+			t.Errorf("told %q, want %q", got, want)
+		}
+	})
+}
+
+func TestFollowRetriesARefusalWithinMilliseconds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var api kubetest.Server
+		api.Intercept(func(*http.Request) int {
+			if api.Count("GET") <= 2 {
+				return http.StatusForbidden
+			}
+			return 0
+		})
+		if got, want := transcript(t, api.Client(t), 31*time.Millisecond), []string{"error", "error", "replace 0"}; !slices.Equal(got, want) {
+			t.Errorf("told %q, want %q", got, want)
+		}
+	})
+}
+
+func TestFollowResumesAnEndedWatchAndRelistsAfterExpiry(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var asked []string
+		client := kubetest.Over(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Type", "application/json")
+			asked = append(asked, r.URL.Query().Get("watch")+"@"+r.URL.Query().Get("resourceVersion"))
+			step := len(asked)
+			w.WriteHeader(http.StatusOK)
+			switch step {
+			case 1, 4:
+				_, _ = fmt.Fprintf(w, `{"apiVersion":"v1","kind":"SecretList","metadata":{"resourceVersion":"%d0"}}`, step)
+			case 2:
+				_, _ = fmt.Fprint(w, `{"type":"BOOKMARK","object":{"apiVersion":"v1","kind":"Secret","metadata":{"resourceVersion":"15"}}}`)
+			case 3:
+				_, _ = fmt.Fprint(w, `{"type":"ERROR","object":{"apiVersion":"v1","kind":"Status","status":"Failure","reason":"Expired","code":410}}`)
+			default:
+				<-r.Context().Done()
+			}
+		}))
+		told := transcript(t, client, time.Second)
+		// A list names no version, or a lagging server could answer with the past.
+		if want := []string{"@", "true@10", "true@15", "@", "true@40"}; !slices.Equal(asked, want) {
+			t.Errorf("asked %q, want %q", asked, want)
+		}
+		if want := []string{"replace 0", "replace 0"}; !slices.Equal(told, want) {
+			t.Errorf("told %q, want %q", told, want)
+		}
+	})
+}
+
+func TestACallThatHangsEndsAtItsDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := kubetest.Over(t, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
+		began := time.Now()
+		if _, err := client.Nodes().Get(t.Context(), "n"); err == nil || time.Since(began) != 30*time.Second {
+			t.Errorf("got %v after %v, want an error after 30s", err, time.Since(began))
+		}
+	})
+}
