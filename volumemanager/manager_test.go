@@ -254,3 +254,28 @@ func TestCheckNamesOnlyVolumesInUse(t *testing.T) {
 	pod.Spec.Containers[0].VolumeMounts = nil
 	must(t, Check(pod))
 }
+
+func TestANodeIsNotBelievedWhileAnEarlierWriteMayUnlistTheVolume(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t)
+		w.driver = &simpleDriver{}
+		w.bind("v", attachedDriver, v1.ReadWriteOnce)
+		m, _ := w.start()
+		listed := &v1.Node{Status: v1.NodeStatus{VolumesInUse: []v1.UniqueVolumeName{uniqueName("v")},
+			VolumesAttached: []v1.AttachedVolume{{Name: uniqueName("v")}}}}
+		expect := func(when string, want State) {
+			if synctest.Wait(); m.Volumes()[0].Staging != want {
+				t.Errorf("%s: %+v, want staging %s", when, m.Volumes()[0], want)
+			}
+		}
+		m.ObserveNode(listed) // For an earlier pod.
+		m.VolumesInUse()      // The write that unlists it begins.
+		m.SetPod(podWith("p", claimed("v")))
+		expect("during the earlier write", Unmounted)
+		m.ObserveNode(&v1.Node{Status: v1.NodeStatus{VolumesAttached: listed.Status.VolumesAttached}})
+		m.VolumesInUse()
+		expect("during its own write", Unmounted)
+		m.ObserveNode(listed)
+		expect("after it", Mounted)
+	})
+}
