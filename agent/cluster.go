@@ -30,7 +30,6 @@ func newCluster(cfg *config.Config) (*cluster, error) {
 		return nil, err
 	}
 	settings := credentials.REST()
-	settings.ContentType = cfg.ContentType
 	settings.QPS, settings.Burst = float32(cmp.Or(*cfg.KubeAPIQPS, defaultQPS)), int(cfg.KubeAPIBurst)
 	client, err := kube.New(settings)
 	if err != nil {

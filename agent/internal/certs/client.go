@@ -43,7 +43,8 @@ type Client struct {
 	unstored *rest.TLSClientConfig
 
 	mu      sync.Mutex
-	arrival chan struct{} // closed and replaced with each new certificate
+	shown   *tls.Certificate // what connections are opened with
+	arrival chan struct{}    // closed and replaced with each new certificate
 }
 
 // NewClient reads the kubeconfig, or failing that the bootstrap one.
@@ -81,6 +82,7 @@ func NewClient(c *config.Config) (*Client, error) {
 		stored, client.unstored = given, &own.TLSClientConfig
 	}
 	client.renewer.current.Store(stored)
+	client.shown = stored
 	return client, client.buildTransport()
 }
 
@@ -118,7 +120,11 @@ func (c *Client) buildTransport() error {
 		return fmt.Errorf("--kubeconfig: %w", err)
 	}
 	settings.DialHolder = &transport.DialHolder{Dial: c.dialer.DialContext}
-	settings.TLS.GetCertHolder = &transport.GetCertHolder{GetCert: func() (*tls.Certificate, error) { return c.renewer.current.Load(), nil }}
+	settings.TLS.GetCertHolder = &transport.GetCertHolder{GetCert: func() (*tls.Certificate, error) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return c.shown, nil
+	}}
 	inner, err := transport.New(settings)
 	if err != nil {
 		return fmt.Errorf("--kubeconfig: %w", err)
@@ -137,9 +143,9 @@ type patientTransport struct {
 func (t *patientTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	for {
 		t.client.mu.Lock()
-		arrival := t.client.arrival
+		arrival, certificate := t.client.arrival, t.client.shown
 		t.client.mu.Unlock()
-		if usable(t.client.renewer.current.Load()) {
+		if usable(certificate) {
 			return t.inner.RoundTrip(r)
 		}
 		select {
@@ -154,7 +160,11 @@ func (t *patientTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 // REST returns the configuration for API clients. It stays good across renewals.
-func (c *Client) REST() *rest.Config { return rest.CopyConfig(c.rest) }
+func (c *Client) REST() *rest.Config {
+	settings := rest.CopyConfig(c.rest)
+	settings.ContentType = c.config.ContentType
+	return settings
+}
 
 // Reconnect closes every connection to the API server.
 func (c *Client) Reconnect() { c.dialer.CloseAll() }
@@ -177,27 +187,38 @@ func (c *Client) Run(ctx context.Context, api *kube.Client) {
 		}
 	}
 	for ctx.Err() == nil {
-		if c.bootstrapping && usable(c.renewer.current.Load()) {
-			if err := c.writeKubeconfig(); err != nil {
-				logger.Error(err, "Cannot write the kubeconfig", "path", c.config.Kubeconfig)
-			} else {
-				c.bootstrapping = false
-			}
-		}
+		c.finishBootstrap(logger)
 		if wait := c.untilDue(); wait > 0 {
 			sleep(ctx, wait, nil)
 			continue
 		}
 		err := c.replace(ctx, api)
 		if err == nil {
-			// A connection keeps the certificate that it was opened with.
-			c.Reconnect()
-			c.mu.Lock()
-			close(c.arrival)
-			c.arrival = make(chan struct{})
-			c.mu.Unlock()
+			c.finishBootstrap(logger)
+			c.show(c.renewer.current.Load())
 		}
 		c.renewer.pause(ctx, err, c.untilDue() <= 0)
+	}
+}
+
+// show switches to a new certificate. A connection keeps the one that it was
+// opened with, so all are closed; held-back requests then go out on new ones.
+func (c *Client) show(certificate *tls.Certificate) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.shown = certificate
+	c.Reconnect()
+	close(c.arrival)
+	c.arrival = make(chan struct{})
+}
+
+func (c *Client) finishBootstrap(logger klog.Logger) {
+	if !c.bootstrapping || !usable(c.renewer.current.Load()) {
+		return
+	}
+	err := c.writeKubeconfig()
+	if c.bootstrapping = err != nil; err != nil {
+		logger.Error(err, "Cannot write the kubeconfig", "path", c.config.Kubeconfig)
 	}
 }
 
@@ -245,7 +266,7 @@ func (c *Client) replace(ctx context.Context, api *kube.Client) error {
 	// These credentials are needed only once, and so is their connection.
 	dialer := connrotation.NewDialer((&net.Dialer{Timeout: 30 * time.Second}).DialContext)
 	defer dialer.CloseAll()
-	own.Dial = dialer.DialContext
+	own.Dial, own.ContentType = dialer.DialContext, c.config.ContentType
 	bootstrap, err := kube.New(own)
 	if err != nil {
 		return err
