@@ -144,7 +144,8 @@ func (m *Manager) containerMount(request MountRequest, index int) (*cri.Mount, v
 		return nil, location, err
 	}
 	out.HostPath, out.Readonly = location.Path, out.Readonly || location.ReadOnly
-	out.SelinuxRelabel = location.Relabel && selinux.GetEnabled() && (!mt.ref.Shared || labelled(location.Path))
+	foreign := mt.ref.Kind == volume.CSI || mt.ref.Kind == volume.Local
+	out.SelinuxRelabel = location.Relabel && selinux.GetEnabled() && (!foreign || labelled(location.Path))
 	if sub != "" {
 		out.HostPath = filepath.Join(m.root.SubPaths(mt.ref), request.Container.Name, strconv.Itoa(index))
 		mt.subPaths.Lock()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -18,6 +19,9 @@ import (
 // statsWait is how long after its start a measurement is waited for. One that
 // hangs therefore delays a single request, and is never started a second time.
 const statsWait = time.Second
+
+// longestTurn keeps a folder with a dead mount inside from holding up the measuring of others.
+const longestTurn = 10 * time.Second
 
 // VolumeStats are the figures of one of a pod's volumes. A figure that is not known is nil.
 type VolumeStats struct {
@@ -94,7 +98,9 @@ func (m *Manager) measure(mt *mount) {
 		defer close(done)
 		if spec.Ref.Kind == volume.EmptyDir && onRootDisk(spec) { // It may hold millions of files.
 			m.diskTurns <- struct{}{}
-			defer func() { <-m.diskTurns }()
+			yield := sync.OnceFunc(func() { <-m.diskTurns })
+			defer yield()
+			defer time.AfterFunc(longestTurn, yield).Stop()
 		}
 		usage, err := m.plugins[spec.Ref.Kind].Measure(ctx, spec)
 		if err != nil {
