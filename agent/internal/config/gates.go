@@ -11,9 +11,9 @@ import (
 // its default.
 const honouredGates = `
 	AllowDNSOnlyNodeCSR ContainerCheckpoint KubeletFineGrainedAuthz PodLogsQuerySplitStreams
-	RotateKubeletServerCertificate
+	KubeletCrashLoopBackOffMax RotateKubeletServerCertificate
 	DisableCPUQuotaWithExclusiveCPUs InPlacePodVerticalScaling MemoryQoS QOSReserved ResourceHealthStatus
-	CPUManagerPolicyAlphaOptions TopologyManagerPolicyAlphaOptions CustomCPUCFSQuotaPeriod DRAExtendedResource`
+	CustomCPUCFSQuotaPeriod`
 
 // refusedGates tighten security when on, and are not implemented.
 const refusedGates = `KubeletEnsureSecretPulledImages`

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/fstest"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -167,5 +168,12 @@ func TestJSONLinesHaveKubernetesKeys(t *testing.T) {
 	if err := json.Unmarshal(out.Bytes(), &line); err != nil || line.TS < 1e12 || line.V != 2 || line.Msg != "Waited\nlong" || line.For != "1s" ||
 		!strings.HasPrefix(line.Caller, "config/resolve_test.go:") {
 		t.Errorf("got %s (%v)", &out, err)
+	}
+}
+
+func TestOnlyTunablesThatDifferAreNamed(t *testing.T) {
+	err := checkTunables(fstest.MapFS{"vm/overcommit_memory": {Data: []byte("1\n")}, "kernel/panic": {Data: []byte("0\n")}})
+	if err == nil || !strings.HasSuffix(err.Error(), "run sysctl -w kernel.panic=10") {
+		t.Errorf("got %v", err)
 	}
 }

@@ -61,7 +61,7 @@ func sections() []section {
 			{"", "exit-on-lock-contention", "", honoured, "Exit when another program opens the lock file."},
 			{"oomScoreAdj", "oom-score-adj", "-999", honoured, "The agent's own OOM score adjustment."},
 			{"maxOpenFiles", "max-open-files", "1000000", honoured, "The agent's own limit on open files."},
-			{"protectKernelDefaults", "protect-kernel-defaults", "", ignored, "Kernel tunables are neither changed nor checked."},
+			{"protectKernelDefaults", "protect-kernel-defaults", "", honoured, "Refuse to start unless the kernel tunables have the values that Kubernetes expects. They are never changed."},
 			{"runOnce", "runonce", "", ignored, "The agent always keeps running."},
 		}},
 		{"Cluster", []setting{

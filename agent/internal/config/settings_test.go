@@ -56,14 +56,16 @@ func TestEveryFlagOfTheKubeletHasARow(t *testing.T) {
 
 func TestHonouredGatesAreThoseThatTheCodeReads(t *testing.T) {
 	var read []string
-	mention := regexp.MustCompile(`\bGate\("(\w+)"\)`)
+	mention := regexp.MustCompile(`"(\w+)"`)
 	err := filepath.WalkDir("../../..", func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
 			return err
 		}
 		source, err := os.ReadFile(path)
 		for _, match := range mention.FindAllSubmatch(source, -1) {
-			read = append(read, string(match[1]))
+			if name := string(match[1]); strings.Contains(alphaGates+betaGatesOff+betaGatesOn+settledGatesOff, name) && knownGate(name) {
+				read = append(read, name)
+			}
 		}
 		return err
 	})
@@ -71,19 +73,16 @@ func TestHonouredGatesAreThoseThatTheCodeReads(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, gate := range read {
-		if !knownGate(gate) || !listed(honouredGates, gate) {
+		if !listed(honouredGates, gate) {
 			t.Errorf("the code reads the gate %s, which is not in honouredGates", gate)
 		}
 	}
 	for gate := range strings.FieldsSeq(honouredGates) {
-		if !slices.Contains(read, gate) && !listed(validatedGates, gate) {
+		if !slices.Contains(read, gate) {
 			t.Errorf("%s is in honouredGates, and no code reads it", gate)
 		}
 	}
 }
-
-// validatedGates only allow a setting.
-const validatedGates = "CustomCPUCFSQuotaPeriod KubeletCrashLoopBackOffMax RotateKubeletServerCertificate"
 
 func TestTheManualHasTheTable(t *testing.T) {
 	const path, marker = "../../../docs/configuration.md", "<!-- The rest is written by: go test ./agent/internal/config -update -->\n"

@@ -104,6 +104,9 @@ func (v *checker) process() {
 	v.require("--root-dir", v.RootDir != "", "is empty; name a folder")
 	v.require("--cert-dir", v.CertDir != "", "is empty; name a folder")
 	v.require("--exit-on-lock-contention", !v.ExitOnLockContention || v.LockFile != "", "needs --lock-file")
+	if v.ProtectKernelDefaults {
+		v.check("protectKernelDefaults", checkTunables(os.DirFS("/proc/sys")))
+	}
 	between(v, "oomScoreAdj", *v.OOMScoreAdj, -1000, 1000)
 	atLeast(v, "maxOpenFiles", v.MaxOpenFiles, 0)
 	v.oneOf("logging.format", v.Logging.Format, "text", "json")

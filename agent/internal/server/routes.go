@@ -8,6 +8,8 @@ import (
 	"time"
 )
 
+const logLevelPath = "/debug/flags/v"
+
 // A route is a set of paths with one handler and one access review.
 type route struct {
 	patterns []string
@@ -64,8 +66,8 @@ func (s *Server) routes() []route {
 			handler: handle(s.portForward), off: off},
 		{patterns: []string{"/logs", "/logs/"}, methods: get, rights: []string{"log"}, handler: handle(s.nodeLogs), lasting: true,
 			off: debugging("enableSystemLogHandler", *c.EnableSystemLogHandler)},
-		{patterns: []string{"/debug/flags/v"}, methods: []string{http.MethodPut}, rights: proxy, handler: handle(setLogLevel),
-			off: debugging("enableDebugFlagsHandler", *c.EnableDebugFlagsHandler)},
+		{patterns: []string{logLevelPath}, methods: []string{http.MethodPut}, rights: proxy, handler: handle(setLogLevel),
+			off: debugging("enableDebugFlagsHandler", *c.EnableDebugFlagsHandler), vanishes: off != ""},
 	}
 	for path, handler := range map[string]http.HandlerFunc{
 		"": pprof.Index, "cmdline": pprof.Cmdline, "profile": pprof.Profile, "symbol": pprof.Symbol, "trace": pprof.Trace,
@@ -127,7 +129,7 @@ func (s *Server) readOnlyHandler() http.Handler {
 	mux := http.NewServeMux()
 	for _, rt := range s.routes() {
 		if !rt.readOnly {
-			rt.off = "the read-only port"
+			rt.off, rt.vanishes = "the read-only port", rt.vanishes || rt.patterns[0] == logLevelPath
 		}
 		for _, pattern := range rt.patterns {
 			mux.Handle(pattern, rt)

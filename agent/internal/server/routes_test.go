@@ -185,7 +185,7 @@ func TestEveryRouteAgainstEveryCaller(t *testing.T) {
 		{"GET /debug/pprof/symbol", "get+proxy", 200, 405, 405},
 		{"PUT /debug/pprof/profile", "update+proxy", 405, 405, 405},
 		{"PUT /debug/pprof/trace", "update+proxy", 405, 405, 405},
-		{"PUT /debug/flags/v", "update+proxy", 200, 405, 405},
+		{"PUT /debug/flags/v", "update+proxy", 200, 404, 404},
 		{"GET /absent", "get+proxy", 404, 404, 404},
 	}
 	synctest.Test(t, func(t *testing.T) {
