@@ -85,7 +85,7 @@ type Verdict struct {
 	Failed         Kind   // the probe that asks for a restart, if any
 	Evidence       string // the output of the probe that last changed it for the worse
 	// Unsettled means that the container may well be ready, but nobody knows:
-	// the first readiness probe runs at once, and decides alone.
+	// its first startup and readiness probes run at once, and decide alone.
 	Unsettled bool
 }
 
@@ -97,6 +97,10 @@ func (p *Prober) Run(ctx context.Context, target Target, changed func(Verdict)) 
 	if c.StartupProbe != nil && !known.Started && !w.untilStarted(ctx) {
 		return
 	}
+	if c.ReadinessProbe == nil || time.Now().Before(w.notBefore(c.ReadinessProbe)) {
+		w.conclude(func(v *Verdict) { v.Unsettled = false })
+	}
+	known = w.Verdict
 	var probes sync.WaitGroup
 	if c.LivenessProbe != nil && known.Failed == "" {
 		probes.Go(func() { w.whileAlive(ctx) })
@@ -125,6 +129,12 @@ func (w *watch) conclude(change func(*Verdict)) {
 
 func (w *watch) untilStarted(ctx context.Context) bool {
 	started := false
+	if w.Verdict.Unsettled {
+		started = w.prepare(w.Container.StartupProbe)(ctx).outcome == Successful
+		if w.conclude(func(v *Verdict) { v.Started, v.Unsettled = started, started }); started {
+			return true
+		}
+	}
 	w.judge(ctx, Startup, w.Container.StartupProbe, func() bool {
 		started = true
 		w.conclude(func(v *Verdict) { v.Started = true })

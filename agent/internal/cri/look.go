@@ -81,7 +81,7 @@ func IsGone(err error) bool { return status.Code(err) == codes.NotFound }
 
 func sandboxFrom(s *api.PodSandboxStatus) podstate.Sandbox {
 	sandbox := podstate.Sandbox{
-		ID: s.GetId(), Attempt: s.GetMetadata().GetAttempt(),
+		ID: s.GetId(), Attempt: s.GetMetadata().GetAttempt(), Handler: s.GetRuntimeHandler(),
 		Ready: s.GetState() == api.PodSandboxState_SANDBOX_READY, CreatedAt: timeFrom(s.GetCreatedAt()),
 	}
 	if ip := s.GetNetwork().GetIp(); ip != "" {

@@ -20,7 +20,6 @@ func (p *planner) containerStatus(c podstate.Container) v1.ContainerStatus {
 	} else {
 		p.describeRun(&status, c, run)
 	}
-	p.describeResources(&status, c, run)
 	if c.Lifecycle != nil {
 		status.StopSignal = c.Lifecycle.StopSignal
 	}

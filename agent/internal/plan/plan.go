@@ -29,6 +29,9 @@ type Input struct {
 	// Progress holds what a step in flight says that it is waiting for.
 	Progress map[podstate.Step]string
 
+	ResizeDue      bool     // the pod's cgroups lag behind what it was allocated
+	ResizeRestarts []string // containers that take their new size only by a restart
+
 	Admitted bool
 	Held     string // why a pod that is not admitted is still waiting
 	Unwanted bool   // its source has deleted it, so nothing of it is to be kept

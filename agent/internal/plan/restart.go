@@ -25,13 +25,18 @@ func (b BackOff) After(failures int) time.Duration {
 }
 
 // streak returns how many restarts in a row count against the next run.
-func streak(c podstate.Container, run *podstate.Run) int {
+func (p *planner) streak(c podstate.Container, run *podstate.Run) int {
 	rebooted := run.ExitCode == 255 && run.Reason == "Unknown"
 	completed := c.Role == podstate.Init && run.ExitCode == 0
-	if rebooted || completed || outdated(c, run) || run.FinishedAt.Sub(run.CreatedAt) > healthyRun {
+	if rebooted || completed || p.planned(c, run) || run.FinishedAt.Sub(run.CreatedAt) > healthyRun {
 		return 0
 	}
 	return run.Streak
+}
+
+// planned reports whether a run ended for a change to its spec, or has seen one since.
+func (p *planner) planned(c podstate.Container, run *podstate.Run) bool {
+	return p.Memory.Stops[run.ID].Planned || outdated(c, run)
 }
 
 // outdated reports whether a run was made from another image than the spec's.

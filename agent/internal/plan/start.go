@@ -20,6 +20,9 @@ func (p *planner) keepRunning() {
 		p.prefetch()
 		return
 	}
+	if resizing := p.inFlight(podstate.ApplyResize, "") != nil; p.ResizeDue || resizing {
+		p.do(podstate.Action{Step: podstate.Step{Verb: podstate.ApplyResize}, Why: "its resources were changed"})
+	}
 	if p.initialize() {
 		p.runApps()
 	} else {
@@ -155,8 +158,8 @@ func (p *planner) run(c podstate.Container, turn bool) (busy bool) {
 	case p.backingOff(c, last):
 		return false
 	default:
-		start.Attempt, start.Streak, start.Why = uint32(last.Attempt)+1, streak(c, last)+1, p.whyEnded(last)
-		if outdated(c, last) {
+		start.Attempt, start.Streak, start.Why = uint32(last.Attempt)+1, p.streak(c, last)+1, p.whyEnded(last)
+		if p.planned(c, last) {
 			start.Streak = 0
 		}
 	}
@@ -182,7 +185,7 @@ func (p *planner) whyEnded(run *podstate.Run) string {
 
 // backingOff reports whether a container must wait before it runs again.
 func (p *planner) backingOff(c podstate.Container, last *podstate.Run) bool {
-	delay := p.Node.BackOff.After(streak(c, last))
+	delay := p.Node.BackOff.After(p.streak(c, last))
 	clockWentBack := last.FinishedAt.After(p.Now.Add(time.Second))
 	if delay == 0 || clockWentBack || p.due(last.FinishedAt.Add(delay)) {
 		return false
@@ -196,7 +199,7 @@ func (p *planner) backingOff(c podstate.Container, last *podstate.Run) bool {
 // reports whether the step has never failed.
 func (p *planner) noteFailure(step podstate.Step) bool {
 	failure, failed := p.Failures[step]
-	if !failed {
+	if !failed || failure.Count == 0 {
 		if cause := p.Progress[step]; cause != "" {
 			p.wait(step.Container, podstate.ContainerCreating, cause)
 		}

@@ -31,7 +31,9 @@ func Status(in *Input, plan Plan) v1.PodStatus {
 			return status
 		}
 	}
-	p.setAddresses(&status)
+	if SetAddresses(&status, PodIPs(in.Pod, p.sandbox, in.Node.IPs), in.Node.IPs); status.PodIP == "" {
+		status.PodIP, status.PodIPs = in.Previous.PodIP, in.Previous.PodIPs // A stopped pod is known by its last address.
+	}
 	for _, c := range p.containers {
 		list := &status.ContainerStatuses
 		switch c.Role {
@@ -79,18 +81,14 @@ func (p *planner) phase() v1.PodPhase {
 	return v1.PodPending
 }
 
-func (p *planner) setAddresses(status *v1.PodStatus) {
-	for _, ip := range p.Node.IPs {
-		status.HostIP = p.Node.IPs[0]
-		status.HostIPs = append(status.HostIPs, v1.HostIP{IP: ip})
+// SetAddresses writes a pod's and its node's addresses into a status.
+func SetAddresses(status *v1.PodStatus, podIPs, nodeIPs []string) {
+	status.HostIP, status.HostIPs, status.PodIP, status.PodIPs = "", nil, "", nil
+	for _, ip := range nodeIPs {
+		status.HostIP, status.HostIPs = nodeIPs[0], append(status.HostIPs, v1.HostIP{IP: ip})
 	}
-	ips := PodIPs(p.Pod, p.sandbox, p.Node.IPs)
-	if len(ips) == 0 { // A stopped pod is still known by its last address.
-		status.PodIP, status.PodIPs = p.Previous.PodIP, p.Previous.PodIPs
-	}
-	for _, ip := range ips {
-		status.PodIP = ips[0]
-		status.PodIPs = append(status.PodIPs, v1.PodIP{IP: ip})
+	for _, ip := range podIPs {
+		status.PodIP, status.PodIPs = podIPs[0], append(status.PodIPs, v1.PodIP{IP: ip})
 	}
 }
 

@@ -44,7 +44,9 @@ func (p *planner) reasonToStop(run *podstate.Run) (podstate.Stop, bool) {
 	case run != p.Seen.Latest(run.Name):
 		stop.Why, stop.Restart = "has been replaced", false
 	case outdated(c, run) && (c.Role == podstate.App || c.Role == podstate.Sidecar):
-		stop.Why, stop.Restart = "has a new image", true
+		stop.Why, stop.Restart, stop.Planned = "has a new image", true, true
+	case slices.Contains(p.ResizeRestarts, c.Name) && p.inFlight(podstate.StartContainer, c.Name) == nil:
+		stop.Why, stop.Restart, stop.Planned = "is resized by a restart", true, true
 	case failed != "":
 		stop.Why = "failed " + failed + " probe"
 		probe := c.LivenessProbe
@@ -137,7 +139,8 @@ func (p *planner) collect() {
 				p.do(podstate.Action{Step: step, Why: "a newer run has ended"})
 			}
 		case podstate.Created:
-			if p.Done[podstate.Step{Verb: podstate.StopSandbox, ID: run.SandboxID}] {
+			housed := slices.ContainsFunc(p.Seen.Sandboxes, func(s podstate.Sandbox) bool { return s.ID == run.SandboxID })
+			if !housed || p.Done[podstate.Step{Verb: podstate.StopSandbox, ID: run.SandboxID}] {
 				p.do(podstate.Action{Step: step, Why: "its sandbox stopped before it started"})
 			}
 		}
@@ -163,7 +166,7 @@ func (p *planner) windDown() {
 	}
 	// Work that was cancelled may be taking something at this moment.
 	if slices.ContainsFunc(p.InFlight, func(a podstate.Action) bool {
-		return a.Verb == podstate.PrepareResources || a.Verb == podstate.MountVolumes
+		return a.Verb == podstate.PrepareResources || a.Verb == podstate.ApplyResize || a.Verb == podstate.MountVolumes
 	}) {
 		return
 	}

@@ -15,6 +15,7 @@ const (
 	RunSandbox       Verb = "RunSandbox"
 	PullImage        Verb = "PullImage"
 	StartContainer   Verb = "StartContainer" // create it if need be, start it, run its postStart hook
+	ApplyResize      Verb = "ApplyResize"
 	RunPreStop       Verb = "RunPreStop"
 	StopContainer    Verb = "StopContainer"
 	RemoveContainer  Verb = "RemoveContainer"
@@ -61,7 +62,7 @@ type Action struct {
 // A Failure is the latest error of a step, and when it is tried again.
 type Failure struct {
 	Wait
-	Count       int
+	Count       int // zero for a step that succeeded, but whose result has yet to show
 	At, RetryAt time.Time
 }
 

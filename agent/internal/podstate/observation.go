@@ -59,6 +59,7 @@ type Sandbox struct {
 	Ready     bool
 	CreatedAt time.Time
 	IPs       []string
+	Handler   string
 }
 
 // An Observation is what the runtime holds of one pod. Both lists are ordered

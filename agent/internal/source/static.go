@@ -1,5 +1,5 @@
-// Package source tells the agent what the outside wants of it: the pods of a
-// manifest folder or a URL, and the Services that their containers are linked to.
+// Package source tells the agent what the outside wants of it: the pods of the
+// API server, a manifest folder or a URL, and the Services that they are linked to.
 //
 // A manifest that stops parsing, or cannot be read, stands for what it last
 // held. That text is recorded, so a restart of the agent changes nothing.

@@ -1,0 +1,188 @@
+package podset
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	resourcehelper "k8s.io/component-helpers/resource"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/rules"
+	"deckhand/cm"
+)
+
+// lingerLimit is how long after its deadline a stopping pod is still waited for.
+const lingerLimit = 30 * time.Second
+
+// admission is how far the admission of one pod has come.
+type admission struct {
+	asked bool     // for the Node as it is now
+	node  *v1.Node // the answer
+	held  string
+}
+
+// admitQueued decides on each waiting pod that can be decided on, oldest first.
+func (st *state) admitQueued() {
+	st.queue = slices.DeleteFunc(st.queue, func(e *entry) bool {
+		if e.dropped || e.pod.DeletionTimestamp != nil || e.Snapshot().Stage > podstate.Admitting {
+			return true
+		}
+		held, rejection := st.consider(e)
+		switch {
+		case held != "":
+			if held != e.admission.held {
+				e.admission.held = held
+				e.Hold(held)
+			}
+			return false
+		case rejection != nil:
+			e.End(podstate.Ending{Cause: podstate.Rejected, Reason: rejection.Reason, Message: rejection.Message, Deadline: time.Now()})
+		default:
+			e.admitted = true
+			e.Admit()
+		}
+		e.admission = admission{}
+		return true
+	})
+}
+
+// consider reserves a pod's resources, or says why it waits or is refused. A
+// rejection is final and a controller answers it with a new pod, so whatever
+// could still let this one in is waited for.
+func (st *state) consider(e *entry) (held string, _ *podstate.Rejection) {
+	for _, other := range st.entries {
+		if other != e && e.origin.Static() && other.origin.Static() && nameOf(other.pod) == nameOf(e.pod) && other.holds() {
+			return "the pod that it replaces is still running", nil
+		}
+	}
+	for _, gate := range st.Gates {
+		if rejection := gate(e.pod); rejection != nil {
+			return "", rejection
+		}
+	}
+	node := e.admission.node
+	if node == nil {
+		node = st.Node.Current()
+	}
+	if rejection := rules.Placement(e.pod, node, e.origin.Static()); rejection != nil {
+		return st.unlessNodeIsStale(e, rejection)
+	}
+	if held, rejection := st.checkPorts(e); held != "" || rejection != nil {
+		return held, rejection
+	}
+	err := st.Ledger.Admit(e.pod, node)
+	if err == nil {
+		return "", nil
+	}
+	refusal, is := errors.AsType[*cm.Rejection](err)
+	if !is {
+		return "", &podstate.Rejection{Reason: "UnexpectedAdmissionError", Message: err.Error()}
+	}
+	if st.soonFreed(refusal) || st.preempt(e.pod, node) {
+		return "waiting for terminating pods to free their resources: " + refusal.Message, nil
+	}
+	return st.unlessNodeIsStale(e, &podstate.Rejection{Reason: refusal.Reason, Message: refusal.Message})
+}
+
+// unlessNodeIsStale lets a rejection stand only on a Node that was read for it.
+func (st *state) unlessNodeIsStale(e *entry, rejection *podstate.Rejection) (string, *podstate.Rejection) {
+	if e.admission.node != nil {
+		return "", rejection
+	}
+	if !e.admission.asked {
+		e.admission.asked = true
+		st.children.Go(func() {
+			node := st.Node.Fresh(st.ctx)
+			st.send(func(*state) { e.admission.node = node })
+		})
+	}
+	return "reading the Node afresh: " + rejection.Message, nil
+}
+
+// holds reports whether a pod may hold ports and resources.
+func (e *entry) holds() bool {
+	return e.admitted && e.Snapshot().Stage < podstate.Stopped && !podstate.Terminal(e.pod.Status.Phase)
+}
+
+// leaving reports whether a pod that holds something is about to give it up.
+func (e *entry) leaving() bool {
+	if end := e.Snapshot().Memory.Ending; end != nil {
+		return e.holds() && time.Since(end.Deadline) < lingerLimit
+	}
+	return e.holds() && (e.dropped || e.preempted || e.pod.DeletionTimestamp != nil)
+}
+
+func (st *state) checkPorts(e *entry) (held string, _ *podstate.Rejection) {
+	wanted := rules.HostPorts(e.pod)
+	for _, other := range st.entries {
+		if len(wanted) == 0 || !other.holds() {
+			continue
+		}
+		// A snapshot has the ports of a pod that is known only from its containers.
+		if port, clash := rules.Clash(wanted, rules.HostPorts(other.Snapshot().Pod)); clash {
+			held = fmt.Sprintf("host port %d/%s is taken by pod %s", port.HostPort, port.Protocol, nameOf(other.pod))
+			if !other.leaving() {
+				return "", &podstate.Rejection{Reason: "NodePorts", Message: "Predicate NodePorts failed: " + held}
+			}
+			held += ", which is terminating"
+		}
+	}
+	return held, nil
+}
+
+// soonFreed reports whether the pods that are leaving hold what a pod lacks.
+func (st *state) soonFreed(refusal *cm.Rejection) bool {
+	freed, exclusive := v1.ResourceList{}, false
+	for _, other := range st.entries {
+		if !other.leaving() {
+			continue
+		}
+		if len(other.pod.Spec.Containers) == 0 {
+			return true // An orphan: what it holds is not known.
+		}
+		requests := resourcehelper.PodRequests(other.Snapshot().Pod, resourcehelper.PodResourcesOptions{})
+		requests[v1.ResourcePods] = *resource.NewQuantity(1, resource.DecimalSI)
+		for name, amount := range requests {
+			amount.Add(freed[name])
+			freed[name] = amount
+			exclusive = exclusive || strings.Contains(string(name), "/") || podstate.QOSClass(other.pod) == v1.PodQOSGuaranteed
+		}
+	}
+	for name, short := range refusal.Short {
+		if short.Cmp(freed[name]) > 0 {
+			return false
+		}
+	}
+	// With nothing short by count, it is CPUs, memory or devices of its own that it lacks.
+	return len(refusal.Short) > 0 || exclusive
+}
+
+// preempt ends the pods that must make room for a critical one, if there are any.
+func (st *state) preempt(pod *v1.Pod, node *v1.Node) bool {
+	if !cm.IsCritical(pod) {
+		return false
+	}
+	some := false
+	for _, victim := range st.Ledger.Victims(pod, node) {
+		e := st.entries[victim.UID]
+		if e == nil {
+			continue
+		}
+		if !e.preempted {
+			const message = "Preempted in order to admit critical pod"
+			e.preempted = true
+			st.Parts.Events.Event(victim, v1.EventTypeWarning, "Preempting", message)
+			e.End(podstate.Ending{
+				Cause: podstate.Disrupted, Reason: "Preempting", Message: message, Disruption: v1.PodReasonTerminationByKubelet,
+				Deadline: time.Now().Add(podstate.GracePeriod(victim)),
+			})
+		}
+		some = true
+	}
+	return some
+}

@@ -1,0 +1,229 @@
+package podset
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/cri"
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/source"
+	"deckhand/agent/internal/worker"
+	"deckhand/cm"
+)
+
+// firstLookLimit bounds the start's wait for the runtime's details of its pods.
+const firstLookLimit = 5 * time.Second
+
+// A leftover is a pod of which the node holds something, and that has no worker.
+type leftover struct {
+	uid    types.UID
+	name   types.NamespacedName // empty if only a folder or a cgroup is left
+	memory podstate.Memory
+	hashes map[string]string // of its containers
+	runs   []podstate.Run
+	// admitted is true unless all that is left could be older than the pod.
+	admitted bool
+}
+
+// discover finds what the runtime, the records, the ledger and the folders hold.
+func discover(ctx context.Context, s *Set) (*state, error) {
+	st := &state{
+		Set: s, ctx: ctx, entries: map[types.UID]*entry{}, leftovers: map[types.UID]*leftover{},
+		reports: map[podstate.Source][]string{}, aliases: map[string]types.UID{},
+	}
+	logger := klog.FromContext(ctx)
+	records, err := s.Parts.Records.LoadAll(logger)
+	if err != nil {
+		return nil, err
+	}
+	for uid, stored := range records {
+		left := st.leftover(uid)
+		left.name, left.memory, left.admitted = types.NamespacedName{Namespace: stored.Namespace, Name: stored.Name}, stored.Memory, true
+	}
+	for _, uid := range s.Ledger.PodsOnNode() {
+		st.leftover(uid)
+	}
+	if err := st.discoverFolders(); err != nil {
+		return nil, err
+	}
+	for {
+		all, err := s.Lister.List(ctx)
+		for _, found := range all {
+			st.found(found)
+		}
+		if err == nil {
+			break
+		}
+		logger.Error(err, "Cannot list the container runtime; trying again")
+		select {
+		case <-ctx.Done():
+			return st, nil
+		case <-time.After(time.Second):
+		}
+	}
+	looking, cancel := context.WithTimeout(ctx, firstLookLimit)
+	defer cancel()
+	var looks errgroup.Group
+	looks.SetLimit(8)
+	for uid, left := range st.leftovers {
+		looks.Go(func() error {
+			seen, err := s.Parts.Tracker.Look(looking, uid, false)
+			left.runs = seen.Runs
+			return err
+		})
+	}
+	if err := looks.Wait(); err != nil {
+		logger.Error(err, "Cannot look at every pod; their workers will")
+	}
+	return st, nil
+}
+
+func (st *state) discoverFolders() error {
+	pods, podsErr := os.ReadDir(st.Parts.PodsDir)
+	logs, logsErr := os.ReadDir(st.Parts.LogsDir)
+	for _, entry := range pods {
+		if entry.IsDir() && plausibleUID(entry.Name()) {
+			st.leftover(types.UID(entry.Name()))
+		}
+	}
+	for _, entry := range logs {
+		if parts := strings.Split(entry.Name(), "_"); entry.IsDir() && len(parts) == 3 && plausibleUID(parts[2]) {
+			left := st.leftover(types.UID(parts[2]))
+			left.name = cmp.Or(left.name, types.NamespacedName{Namespace: parts[0], Name: parts[1]})
+		}
+	}
+	return errors.Join(podsErr, logsErr)
+}
+
+// plausibleUID keeps what is no pod's, and what could name another folder, from removal.
+func plausibleUID(text string) bool { return len(validation.IsDNS1123Label(strings.ToLower(text))) == 0 }
+
+func (st *state) leftover(uid types.UID) *leftover {
+	if st.leftovers[uid] == nil {
+		st.leftovers[uid] = &leftover{uid: uid}
+	}
+	return st.leftovers[uid]
+}
+
+func (st *state) found(found cri.Found) {
+	if e := st.entries[found.UID]; e != nil {
+		e.Look()
+		return
+	}
+	if !plausibleUID(string(found.UID)) || strings.Contains(found.Namespace+found.Name, "/") {
+		return
+	}
+	left := st.leftover(found.UID)
+	left.admitted, left.name = true, cmp.Or(types.NamespacedName{Namespace: found.Namespace, Name: found.Name}, left.name)
+	left.memory.Origin = cmp.Or(left.memory.Origin, found.Origin)
+	if left.hashes == nil {
+		left.hashes = found.Hashes
+	}
+}
+
+// supersededBy reports whether a leftover is an earlier life of a static pod
+// with the same UID: its manifest has changed, or was removed and put back.
+func (l *leftover) supersededBy(pod source.Pod) bool {
+	was := l.memory
+	return pod.Origin.Static() && (was.Origin.Hash != "" && was.Origin.Hash != pod.Origin.Hash || was.Ending != nil && was.Ending.Cause == podstate.Deleted)
+}
+
+// aliased gives a static pod the UID that it already runs under. The kubelet's
+// cannot be computed, so its pod is known by name and by its containers' images.
+func (st *state) aliased(pod source.Pod) source.Pod {
+	for uid, left := range st.leftovers {
+		was := left.memory.Origin
+		if st.leftovers[pod.UID] == nil && left.name == nameOf(pod.Pod) && was.Source == pod.Origin.Source &&
+			(was.Hash == pod.Origin.Hash || was.Hash == "" && left.runsAs(pod.Pod)) {
+			st.aliases[pod.Origin.Hash] = uid
+		}
+	}
+	if uid, known := st.aliases[pod.Origin.Hash]; known {
+		pod.Pod = pod.DeepCopy()
+		pod.UID, pod.Annotations[podstate.AnnotationConfigHash] = uid, string(uid) // So its mirror stays.
+	}
+	return pod
+}
+
+// runsAs reports whether a leftover is alive, with only containers that the pod has.
+func (l *leftover) runsAs(pod *v1.Pod) bool {
+	for name, hash := range l.hashes {
+		if c, has := podstate.ContainerNamed(pod, name); !has || podstate.ContainerHash(c.Container) != hash {
+			return false
+		}
+	}
+	return len(l.hashes) > 0
+}
+
+// adopt puts a pod that was admitted before the agent started back on the books.
+func (st *state) adopt(pod *v1.Pod, left *leftover) {
+	var running []cm.Container
+	if left != nil {
+		for _, run := range left.runs {
+			if run.State != podstate.Exited {
+				running = append(running, cm.Container{Name: run.Name, ID: run.ID, Annotations: run.Annotations, Resources: run.Resources})
+			}
+		}
+	}
+	st.Ledger.Adopt(pod, running)
+	st.Parts.Objects.Hold(pod)
+	st.Parts.Volumes.SetPod(st.Parts.Resources.Update(pod))
+}
+
+// orphan gives a leftover a worker that removes it.
+func (st *state) orphan(left *leftover) *entry {
+	delete(st.leftovers, left.uid)
+	klog.FromContext(st.ctx).Info("Removing a pod that no source has", "pod", klog.KRef(left.name.Namespace, left.name.Name), "podUID", left.uid)
+	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: left.uid, Namespace: left.name.Namespace, Name: left.name.Name}}
+	return st.start(worker.Seed{Pod: pod, Memory: left.memory, Adopted: true, Orphan: true})
+}
+
+// sweep removes the leftovers that can no longer be claimed.
+func (st *state) sweep() {
+	all := len(st.reports) == len(st.Sources)
+	for _, left := range st.leftovers {
+		if st.abandoned(left, all) {
+			st.orphan(left)
+		}
+	}
+	st.tellMirrors()
+	if all && len(st.leftovers) == 0 && !st.Ready() {
+		st.mu.Lock()
+		st.ready = true
+		st.mu.Unlock()
+		st.SourcesReady()
+	}
+}
+
+func (st *state) abandoned(left *leftover, allReported bool) bool {
+	was := left.memory.Origin
+	if !slices.Contains(st.Sources, was.Source) {
+		return allReported
+	}
+	unknown := st.reports[was.Source]
+	if unknown == nil {
+		return false
+	}
+	// Its manifest may be one that has never parsed, unless another has its name now.
+	if len(unknown) > 0 && (was.File == "" || slices.Contains(unknown, was.File)) {
+		for _, e := range st.entries {
+			if !e.dropped && e.origin.Static() && nameOf(e.pod) == left.name {
+				return true
+			}
+		}
+		return false
+	}
+	return true
+}

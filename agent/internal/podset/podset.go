@@ -1,0 +1,257 @@
+// Package podset merges the sources of pods, admits pods in the order of their
+// arrival, and gives each a worker.
+//
+// A pod that the node had before the agent started is adopted, never admitted
+// again. One that no source claims is removed, but only once the source that
+// it came from has reported: a silent API server stops nothing.
+//
+// [Set.Run] owns the state. All other methods queue a message or read a
+// snapshot, and none blocks.
+package podset
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"deckhand/agent/internal/cri"
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/worker"
+	"deckhand/cm"
+)
+
+const (
+	// backlogLimit is how long work may be queued before the agent is unhealthy.
+	backlogLimit = time.Minute
+	// departedKept is how many removed pods can still be asked about.
+	departedKept = 32
+)
+
+// Options configure a [Set].
+type Options struct {
+	Parts   *worker.Parts
+	Sources []podstate.Source // that will report
+	Lister  interface {
+		List(context.Context) ([]cri.Found, error)
+	}
+	Ledger Ledger
+	Node   interface {
+		Current() *v1.Node
+		Fresh(context.Context) *v1.Node
+	}
+	Mirrors interface {
+		SetStatic(map[types.NamespacedName]bool)
+		MirrorUID(*v1.Pod) types.UID
+	}
+	// Gates may each refuse a new pod, for reasons that waiting does not mend.
+	Gates []func(*v1.Pod) *podstate.Rejection
+	// SourcesReady is called once, when every pod on the node has a worker.
+	SourcesReady func()
+	// Departed, if set, hears of each pod of which nothing is left.
+	Departed func(*podstate.Snapshot)
+}
+
+// A Ledger admits pods by their resources.
+type Ledger interface {
+	Admit(*v1.Pod, *v1.Node) error
+	Adopt(*v1.Pod, []cm.Container)
+	Victims(*v1.Pod, *v1.Node) []*v1.Pod
+	PodsOnNode() []types.UID
+}
+
+// A Set is all the pods of a node.
+type Set struct {
+	Options
+	wake chan struct{}
+
+	mu       sync.Mutex
+	inbox    []func(*state)
+	since    time.Time            // of the oldest message
+	members  map[types.UID]member // a copy of what others may read of the entries
+	departed []*podstate.Snapshot // oldest first
+	ready    bool
+}
+
+type member struct {
+	*worker.Worker
+	listed bool // a source has it
+}
+
+// New returns an empty set.
+func New(options Options) *Set {
+	return &Set{Options: options, wake: make(chan struct{}, 1), members: map[types.UID]member{}}
+}
+
+func (s *Set) send(message func(*state)) {
+	s.mu.Lock()
+	if s.inbox = append(s.inbox, message); len(s.inbox) == 1 {
+		s.since = time.Now()
+	}
+	s.mu.Unlock()
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
+
+// Run finds the pods that the node has, and then runs pods until ctx ends.
+func (s *Set) Run(ctx context.Context) error {
+	st, err := discover(ctx, s)
+	if err != nil {
+		return err
+	}
+	defer st.children.Wait()
+	for {
+		s.mu.Lock()
+		messages := s.inbox
+		s.inbox = nil
+		s.mu.Unlock()
+		for _, message := range messages {
+			message(st)
+		}
+		st.sweep()
+		var retry <-chan time.Time
+		if st.admitQueued(); len(st.queue) > 0 {
+			retry = time.After(time.Second)
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-s.wake:
+		case <-retry:
+		}
+	}
+}
+
+func (s *Set) worker(uid types.UID) *worker.Worker {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.members[uid].Worker
+}
+
+func (s *Set) workers(keep func(member) bool) []*worker.Worker {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	all := make([]*worker.Worker, 0, len(s.members))
+	for _, m := range s.members {
+		if keep(m) {
+			all = append(all, m.Worker)
+		}
+	}
+	return all
+}
+
+func everyone(member) bool { return true }
+
+// Wake has a pod's worker look at the runtime.
+func (s *Set) Wake(uid types.UID) {
+	if w := s.worker(uid); w != nil {
+		w.Look()
+	}
+}
+
+// Found takes a pod that a list of the runtime showed changed.
+func (s *Set) Found(found cri.Found) {
+	if w := s.worker(found.UID); w != nil {
+		w.Look()
+	} else {
+		s.send(func(st *state) { st.found(found) })
+	}
+}
+
+// Reconsider says that something which a pod depends on has changed.
+func (s *Set) Reconsider(uid types.UID) {
+	if w := s.worker(uid); w != nil {
+		w.Reconsider()
+	}
+}
+
+// ReconsiderAll says that the node or the runtime has changed.
+func (s *Set) ReconsiderAll() {
+	for _, w := range s.workers(everyone) {
+		w.Reconsider()
+	}
+}
+
+// End ends a pod. Its snapshot reaches [podstate.Stopped] once it has.
+func (s *Set) End(uid types.UID, ending podstate.Ending) {
+	if w := s.worker(uid); w != nil {
+		w.End(ending)
+	}
+}
+
+// Snapshots returns the pods that a source has, by namespace and name.
+func (s *Set) Snapshots() []*podstate.Snapshot {
+	return s.snapshots(func(m member) bool { return m.listed })
+}
+
+// Everything is like [Set.Snapshots], with the pods that no source has any
+// more but that are still on the node.
+func (s *Set) Everything() []*podstate.Snapshot { return s.snapshots(everyone) }
+
+func (s *Set) snapshots(keep func(member) bool) []*podstate.Snapshot {
+	var all []*podstate.Snapshot
+	for _, w := range s.workers(keep) {
+		all = append(all, s.withMirror(w.Snapshot()))
+	}
+	slices.SortFunc(all, func(a, b *podstate.Snapshot) int {
+		return cmp.Or(cmp.Compare(a.Pod.Namespace, b.Pod.Namespace), cmp.Compare(a.Pod.Name, b.Pod.Name))
+	})
+	return all
+}
+
+func (s *Set) withMirror(snapshot *podstate.Snapshot) *podstate.Snapshot {
+	if !snapshot.Memory.Origin.Static() {
+		return snapshot
+	}
+	mirrored := *snapshot
+	mirrored.MirrorUID = s.Mirrors.MirrorUID(snapshot.Pod)
+	return &mirrored
+}
+
+// Lookup returns the pod of that name that a source has, or nil.
+func (s *Set) Lookup(namespace, name string) *podstate.Snapshot {
+	for _, w := range s.workers(func(m member) bool { return m.listed }) {
+		if snapshot := w.Snapshot(); snapshot.Pod.Namespace == namespace && snapshot.Pod.Name == name {
+			return s.withMirror(snapshot)
+		}
+	}
+	return nil
+}
+
+// Recent returns the last snapshots of the pods removed most recently, oldest first.
+func (s *Set) Recent() []*podstate.Snapshot {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.departed)
+}
+
+// Ready reports whether every source has reported, so that [Set.Everything]
+// holds every pod on the node.
+func (s *Set) Ready() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ready
+}
+
+// Check fails if work has been queued and not taken up. An idle set is healthy.
+func (s *Set) Check() error {
+	s.mu.Lock()
+	stuck := len(s.inbox) > 0 && time.Since(s.since) > backlogLimit
+	s.mu.Unlock()
+	if stuck {
+		return fmt.Errorf("changes to pods have been queued for more than %s", backlogLimit)
+	}
+	for _, w := range s.workers(everyone) {
+		if pod := w.Snapshot().Pod; w.Backlog() > backlogLimit {
+			return fmt.Errorf("work for pod %s/%s has been queued for more than %s", pod.Namespace, pod.Name, backlogLimit)
+		}
+	}
+	return nil
+}

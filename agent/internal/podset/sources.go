@@ -1,0 +1,225 @@
+package podset
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/source"
+	"deckhand/agent/internal/worker"
+)
+
+// state belongs to [Set.Run], so it needs no lock.
+type state struct {
+	*Set
+	ctx      context.Context //nolint:containedctx // It is Run's, and state lives no longer than Run.
+	children sync.WaitGroup
+
+	entries map[types.UID]*entry
+	queue   []*entry // awaiting admission, in order of arrival
+	// leftovers are on the node, but no source has claimed them yet.
+	leftovers map[types.UID]*leftover
+	// reports holds, for each source that has reported, its manifests of unknown content.
+	reports map[podstate.Source][]string
+	// aliases give static pods, by hash, the UIDs that the kubelet ran them under.
+	aliases map[string]types.UID
+	statics map[types.NamespacedName]bool // as last told to the mirrors
+}
+
+// An entry is a pod with a worker.
+type entry struct {
+	*worker.Worker
+	pod      *v1.Pod
+	origin   podstate.Origin
+	seen     string // when it arrived, as its annotation
+	dropped  bool
+	admitted bool
+	preempted bool
+	// successor is a pod with the same UID, which starts once this one has gone.
+	successor *source.Pod
+	admission admission
+}
+
+// ReplaceAPI takes all the pods that the API server has for the node.
+func (s *Set) ReplaceAPI(pods []*v1.Pod) {
+	s.send(func(st *state) {
+		slices.SortStableFunc(pods, func(a, b *v1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
+		wanted := make([]source.Pod, len(pods))
+		for i, pod := range pods {
+			wanted[i] = fromAPI(pod)
+		}
+		st.replace(podstate.FromAPI, wanted, nil)
+	})
+}
+
+// UpdateAPI takes a pod that is new or has changed.
+func (s *Set) UpdateAPI(pod *v1.Pod) { s.send(func(st *state) { st.put(fromAPI(pod)) }) }
+
+// DeleteAPI takes the last state of a pod whose object has gone.
+func (s *Set) DeleteAPI(pod *v1.Pod) {
+	s.send(func(st *state) {
+		if e := st.entries[pod.UID]; e != nil && !e.dropped {
+			st.put(fromAPI(pod)) // It holds the grace period of a forced deletion.
+			st.drop(e)
+		}
+	})
+}
+
+func fromAPI(pod *v1.Pod) source.Pod {
+	return source.Pod{Pod: pod, Origin: podstate.Origin{Source: podstate.FromAPI}}
+}
+
+// ReplaceStatic takes all that a source of manifests holds.
+func (s *Set) ReplaceStatic(report source.Report) {
+	s.send(func(st *state) {
+		wanted := make([]source.Pod, len(report.Pods))
+		for i, pod := range report.Pods {
+			wanted[i] = st.aliased(pod)
+		}
+		st.replace(report.Source, wanted, report.Unknown)
+	})
+}
+
+func (st *state) replace(from podstate.Source, wanted []source.Pod, unknown []string) {
+	hashes := map[types.UID]string{}
+	for _, pod := range wanted {
+		hashes[pod.UID] = pod.Origin.Hash
+	}
+	for uid, e := range st.entries {
+		if e.origin.Source != from {
+			continue
+		}
+		e.successor = nil
+		if hash, stays := hashes[uid]; !e.dropped && (!stays || hash != e.origin.Hash) {
+			st.drop(e)
+		}
+	}
+	st.reports[from] = append([]string{}, unknown...)
+	for _, pod := range wanted {
+		st.put(pod)
+	}
+}
+
+func (st *state) put(pod source.Pod) {
+	e := st.entries[pod.UID]
+	if left := st.leftovers[pod.UID]; left != nil && left.supersededBy(pod) {
+		e = st.orphan(left)
+	}
+	switch {
+	case e == nil:
+		st.add(pod)
+	case e.dropped:
+		e.successor = &pod
+	case e.origin.Source == pod.Origin.Source:
+		e.pod = marked(pod, e.seen)
+		e.Update(e.pod)
+	}
+}
+
+// marked returns a pod with the annotations that the kubelet adds to its own copy.
+func marked(given source.Pod, seen string) *v1.Pod {
+	pod := *given.Pod
+	pod.Annotations = map[string]string{}
+	maps.Copy(pod.Annotations, given.Annotations)
+	pod.Annotations[podstate.AnnotationSource], pod.Annotations[podstate.AnnotationSeen] = string(given.Origin.Source), seen
+	return &pod
+}
+
+func (st *state) add(given source.Pod) {
+	seen := time.Now().UTC().Format("2006-01-02T15:04:05.000000000Z07:00")
+	seed := worker.Seed{Pod: marked(given, seen)}
+	left := st.leftovers[given.UID]
+	delete(st.leftovers, given.UID)
+	if left != nil {
+		seed.Memory = left.memory
+	}
+	seed.Memory.Origin = given.Origin
+	over := podstate.Terminal(given.Status.Phase) || seed.Memory.Final != nil
+	if seed.Adopted = over || left != nil && left.admitted || given.Status.StartTime != nil; seed.Adopted && !over {
+		st.adopt(seed.Pod, left)
+	}
+	e := st.start(seed)
+	if e.seen = seen; !seed.Adopted {
+		st.queue = append(st.queue, e)
+	}
+}
+
+func (st *state) start(seed worker.Seed) *entry {
+	uid := seed.Pod.UID
+	seed.Staged = func() { st.send(func(*state) {}) } // A held pod may fit now.
+	e := &entry{Worker: worker.New(st.Parts, seed), pod: seed.Pod, origin: seed.Memory.Origin, admitted: seed.Adopted, dropped: seed.Orphan}
+	st.entries[uid] = e
+	st.show(e)
+	st.children.Go(func() {
+		e.Run(st.ctx)
+		st.send(func(st *state) { st.leave(e) })
+	})
+	return e
+}
+
+func (st *state) show(e *entry) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.members[e.pod.UID] = member{e.Worker, !e.dropped}
+}
+
+func (st *state) drop(e *entry) {
+	e.dropped = true
+	delete(st.aliases, e.origin.Hash)
+	st.show(e)
+	e.Drop()
+}
+
+func (st *state) leave(e *entry) {
+	if st.ctx.Err() != nil {
+		return
+	}
+	last := e.Snapshot()
+	delete(st.entries, e.pod.UID)
+	st.mu.Lock()
+	delete(st.members, e.pod.UID)
+	if last.Pod.Name != "" {
+		st.departed = append(st.departed[max(len(st.departed)+1-departedKept, 0):], last)
+	}
+	st.mu.Unlock()
+	if st.Departed != nil {
+		st.Departed(last)
+	}
+	if e.successor != nil {
+		st.add(*e.successor)
+	}
+}
+
+// tellMirrors names the static pods, once all are known.
+func (st *state) tellMirrors() {
+	for _, from := range st.Sources {
+		if st.reports[from] == nil && from != podstate.FromAPI {
+			return
+		}
+	}
+	names := map[types.NamespacedName]bool{}
+	for _, e := range st.entries {
+		if e.origin.Static() {
+			names[nameOf(e.pod)] = true
+		}
+	}
+	for _, left := range st.leftovers {
+		if left.memory.Origin.Static() {
+			names[left.name] = true
+		}
+	}
+	if st.statics == nil || !maps.Equal(names, st.statics) {
+		st.statics = names
+		st.Mirrors.SetStatic(names)
+	}
+}
+
+func nameOf(pod *v1.Pod) types.NamespacedName {
+	return types.NamespacedName{Namespace: pod.Namespace, Name: pod.Name}
+}

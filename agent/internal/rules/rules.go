@@ -1,0 +1,126 @@
+// Package rules holds the pure tests that a new pod must pass, apart from those
+// of its resources. Their reasons are the kubelet's, since tools match on them.
+package rules
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/node/util/sysctl"
+	scheduling "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"deckhand/agent/internal/crispec"
+	"deckhand/agent/internal/podstate"
+	"deckhand/volumemanager"
+)
+
+func reject(reason, format string, args ...any) *podstate.Rejection {
+	return &podstate.Rejection{Reason: reason, Message: fmt.Sprintf(format, args...)}
+}
+
+// Placement checks a pod against the Node's labels and taints.
+func Placement(pod *v1.Pod, node *v1.Node, static bool) *podstate.Rejection {
+	if fits, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node); !fits { // A malformed term matches nothing.
+		return reject("NodeAffinity", "Predicate NodeAffinity failed: the node's labels do not match the pod's nodeSelector or node affinity")
+	}
+	evicts := func(taint *v1.Taint) bool { return taint.Effect == v1.TaintEffectNoExecute && !static }
+	if taint, found := scheduling.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations, evicts, true); found {
+		return reject("TaintToleration", "Predicate TaintToleration failed: the pod does not tolerate the node's taint %s", taint.ToString())
+	}
+	return nil
+}
+
+// HostPorts returns the ports of the node that a pod takes.
+func HostPorts(pod *v1.Pod) []v1.ContainerPort {
+	var ports []v1.ContainerPort
+	for c := range podstate.Containers(pod) {
+		for _, port := range c.Ports {
+			if port.HostPort > 0 && (c.Role == podstate.App || c.Role == podstate.Sidecar) {
+				ports = append(ports, port)
+			}
+		}
+	}
+	return ports
+}
+
+// Clash returns a wanted port that is taken.
+func Clash(wanted, taken []v1.ContainerPort) (v1.ContainerPort, bool) {
+	everywhere := func(ip string) bool { return ip == "" || ip == "0.0.0.0" }
+	for _, a := range wanted {
+		if slices.ContainsFunc(taken, func(b v1.ContainerPort) bool {
+			return a.HostPort == b.HostPort && a.Protocol == b.Protocol && (a.HostIP == b.HostIP || everywhere(a.HostIP) || everywhere(b.HostIP))
+		}) {
+			return a, true
+		}
+	}
+	return v1.ContainerPort{}, false
+}
+
+// A Machine is what the node can do, and what its administrator allows.
+type Machine struct {
+	AppArmor      bool
+	UnsafeSysctls []string // names, or prefixes that end in *
+	Features      func() *cri.RuntimeFeatures
+}
+
+// Check refuses a pod that asks for what the machine cannot or may not do.
+func (m Machine) Check(pod *v1.Pod) *podstate.Rejection {
+	if os := pod.Spec.OS; os != nil && os.Name != v1.Linux {
+		return reject("PodOSNotSupported", "the pod's spec.os is %s, and this node runs Linux", os.Name)
+	}
+	if os, labelled := pod.Labels[v1.LabelOSStable]; labelled && os != string(v1.Linux) {
+		return reject("PodOSSelectorNodeLabelDoesNotMatch", "the pod's label %s is %s, and this node runs Linux", v1.LabelOSStable, os)
+	}
+	if err := volumemanager.Check(pod); err != nil {
+		return reject("UnsupportedPodField", "%v", err)
+	}
+	for c := range podstate.Containers(pod) {
+		if profile := crispec.AppArmor(pod, c.Container); !m.AppArmor && profile != nil && profile.GetProfileType() != cri.SecurityProfile_Unconfined {
+			return reject("AppArmor", "Cannot enforce AppArmor: container %q asks for a profile, and AppArmor is not enabled on this node", c.Name)
+		}
+		if slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool { return len(mount.BindMountOptions) > 0 }) && !m.Features().GetMountOptions() {
+			return reject("UnsupportedPodField", "container %q sets bindMountOptions, which the container runtime does not support", c.Name)
+		}
+	}
+	security := ptr.Deref(pod.Spec.SecurityContext, v1.PodSecurityContext{})
+	if ptr.Deref(security.SupplementalGroupsPolicy, "") == v1.SupplementalGroupsPolicyStrict && !m.Features().GetSupplementalGroupsPolicy() {
+		return reject("SupplementalGroupsPolicyNotSupported", "supplementalGroupsPolicy is Strict, which the container runtime does not support")
+	}
+	for _, setting := range security.Sysctls {
+		if why := m.forbids(sysctl.NormalizeName(setting.Name), pod); why != "" {
+			return reject("SysctlForbidden", "forbidden sysctl: %q %s", setting.Name, why)
+		}
+	}
+	return nil
+}
+
+func (m Machine) forbids(name string, pod *v1.Pod) string {
+	// These are namespaced, and cannot harm the node or its other pods.
+	safe := []string{
+		"kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports",
+		"net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
+		"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
+		"net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem",
+	}
+	allowed := slices.ContainsFunc(slices.Concat(safe, m.UnsafeSysctls), func(pattern string) bool {
+		prefix, open := strings.CutSuffix(sysctl.NormalizeName(pattern), "*")
+		return name == prefix || open && strings.HasPrefix(name, prefix)
+	})
+	switch namespace, _, _ := sysctl.GetNamespace(name); {
+	case !allowed:
+		return "is not safe; allow it with allowedUnsafeSysctls"
+	case namespace == sysctl.UnknownNamespace:
+		return "is not namespaced, so it would change the node"
+	case namespace == sysctl.NetNamespace && pod.Spec.HostNetwork:
+		return "would change the node, since the pod has hostNetwork"
+	case namespace == sysctl.IPCNamespace && pod.Spec.HostIPC:
+		return "would change the node, since the pod has hostIPC"
+	}
+	return ""
+}

@@ -1,0 +1,122 @@
+package worker
+
+import (
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/agent/internal/crispec"
+	"deckhand/agent/internal/podstate"
+)
+
+// pastRuns returns the runs that an adopted pod is known to have had, from its
+// last status or else its logs. The runtime may have lost them since.
+func (s *state) pastRuns() []podstate.Run {
+	var runs []podstate.Run
+	for c := range podstate.Containers(s.spec) {
+		status := podstate.ContainerStatus(s.Previous, c.Name)
+		if status == nil || status.ContainerID == "" {
+			if attempt, ran := s.parts.lastLogged(s.spec, c.Name); ran && s.Memory.Origin.Static() {
+				runs = append(runs, podstate.Run{Name: c.Name, Attempt: int32(attempt), State: podstate.Running})
+			}
+			continue
+		}
+		run := podstate.Run{
+			ID: bareID(status.ContainerID), Name: c.Name, Attempt: status.RestartCount, State: podstate.Running,
+			Image: status.Image, ImageRef: status.ImageID, User: status.User,
+		}
+		end, earlier := status.State.Terminated, status.LastTerminationState.Terminated
+		if end == nil && earlier != nil && earlier.ContainerID == status.ContainerID {
+			end, earlier = earlier, nil
+		}
+		if running := status.State.Running; running != nil {
+			run.StartedAt = running.StartedAt.Time
+		}
+		runs = append(runs, endedAs(run, end))
+		if run.Attempt--; earlier != nil && run.Attempt >= 0 {
+			run.ID = bareID(earlier.ContainerID)
+			runs = append(runs, endedAs(run, earlier))
+		}
+	}
+	return runs
+}
+
+func bareID(containerID string) string {
+	_, id, _ := strings.Cut(containerID, "://")
+	return id
+}
+
+func endedAs(run podstate.Run, end *v1.ContainerStateTerminated) podstate.Run {
+	if end != nil {
+		run.State, run.ExitCode, run.Reason, run.Message = podstate.Exited, end.ExitCode, end.Reason, end.Message
+		run.CreatedAt, run.StartedAt, run.FinishedAt = end.StartedAt.Time, end.StartedAt.Time, end.FinishedAt.Time
+	}
+	return run
+}
+
+// adopt follows the first look. It rebuilds what the record does not hold.
+func (s *state) adopt() {
+	if s.seed.Orphan {
+		s.spec = s.spec.DeepCopy()
+		crispec.Recover(s.spec, &s.Seen)
+		if s.Memory.Origin.Source == podstate.FromAPI {
+			// Only a forced deletion removes an object before its pod has stopped.
+			s.spec.Spec.TerminationGracePeriodSeconds = new(int64(0))
+		}
+		s.drop()
+		return
+	}
+	s.frozen = podstate.Terminal(s.Previous.Phase) && !s.Seen.AnyAlive() && !s.statusShowsRunning()
+	if !s.seed.Adopted {
+		return
+	}
+	recorded := !s.Memory.StartTime.IsZero()
+	if !recorded {
+		s.Memory.StartTime = s.earliestSign()
+	}
+	for _, run := range s.Seen.Runs {
+		c, inSpec := podstate.ContainerNamed(s.spec, run.Name)
+		if _, known := s.Memory.Verdicts[run.ID]; known || !inSpec || run.State != podstate.Running {
+			continue
+		}
+		if status := podstate.ContainerStatus(s.Previous, c.Name); status != nil && bareID(status.ContainerID) == run.ID {
+			s.Memory.Verdicts = with(s.Memory.Verdicts, run.ID, podstate.Verdict{Started: status.Started != nil && *status.Started, Ready: status.Ready})
+		} else if !recorded && s.Memory.Origin.Static() {
+			s.Memory.Verdicts = with(s.Memory.Verdicts, run.ID, presumedVerdict(c, run))
+		}
+	}
+	if !recorded && s.Memory.Origin.Static() {
+		s.remember(0)
+	}
+	s.supply()
+}
+
+func (s *state) statusShowsRunning() bool {
+	for c := range podstate.Containers(s.spec) {
+		if status := podstate.ContainerStatus(s.Previous, c.Name); status != nil && status.State.Running != nil {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *state) earliestSign() time.Time {
+	if s.Previous.StartTime != nil {
+		return s.Previous.StartTime.Time
+	}
+	if all := s.Seen.Sandboxes; len(all) > 0 {
+		return all[len(all)-1].CreatedAt
+	}
+	return time.Now()
+}
+
+// presumedVerdict is for a container of which neither a record nor a status
+// tells. It has started if it has outlived what its startup probe allows.
+func presumedVerdict(c podstate.Container, run podstate.Run) podstate.Verdict {
+	age, started := time.Since(run.StartedAt), true
+	if probe := c.StartupProbe; probe != nil {
+		started = age > podstate.Seconds(int64(probe.InitialDelaySeconds)+int64(probe.FailureThreshold+1)*int64(probe.PeriodSeconds))
+	}
+	return podstate.Verdict{Started: started, Unsettled: !started || c.ReadinessProbe != nil}
+}

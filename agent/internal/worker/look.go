@@ -1,0 +1,131 @@
+package worker
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/podstate"
+)
+
+// looks is the state of looking at the runtime. One look runs at a time.
+type looks struct {
+	wanted, running bool
+	search          bool // the next one must list: a call may have left something behind
+	stale           bool // an action has ended since the observation was begun
+	ever            bool
+	epoch           int // counts the actions that have changed the runtime
+
+	err      error
+	failures int
+	retryAt  time.Time
+}
+
+// invalidate follows an action that may have changed the runtime.
+func (l *looks) invalidate(search bool) {
+	l.epoch++
+	l.wanted, l.stale, l.search = true, true, l.search || search
+}
+
+func (s *state) lookIfWanted() {
+	l := &s.looks
+	if !l.wanted || l.running {
+		return
+	}
+	if time.Now().Before(l.retryAt) {
+		s.wakeBy(l.retryAt)
+		return
+	}
+	l.wanted, l.running = false, true
+	uid, search, epoch, before := s.spec.UID, l.search, l.epoch, s.Seen
+	s.children.Go(func() {
+		seen, err := s.parts.Tracker.Look(s.ctx, uid, search)
+		for i := range seen.Runs {
+			completeRun(&seen.Runs[i], before.ByID(seen.Runs[i].ID))
+		}
+		s.send(func(s *state) { s.looked(seen, err, epoch) })
+	})
+}
+
+func (s *state) looked(seen podstate.Observation, err error, epoch int) {
+	l := &s.looks
+	l.running, l.err = false, err
+	if err != nil {
+		if l.failures == 0 {
+			klog.FromContext(s.ctx).Error(err, "Cannot look at the pod; trying again")
+		}
+		l.failures++
+		l.wanted, l.retryAt = true, time.Now().Add(min(100*time.Millisecond<<min(l.failures, 5), 2*time.Second))
+		return
+	}
+	if l.failures = 0; epoch != l.epoch {
+		return // It began before an action ended, which has asked for another.
+	}
+	before := s.Seen
+	if !l.ever && s.seed.Adopted {
+		before.Runs = s.pastRuns()
+	}
+	s.Seen = keepGone(seen, before)
+	if !l.ever {
+		s.adopt()
+	}
+	for i := range s.Seen.Runs {
+		run := &s.Seen.Runs[i]
+		if was := before.ByID(run.ID); run.State == podstate.Exited && (!l.ever || was == nil || was.State != podstate.Exited || was.Reason != run.Reason) {
+			s.exited(run, was)
+		}
+	}
+	l.ever, l.stale, l.search = true, false, false
+	s.forgetTheGone()
+}
+
+func (s *state) exited(run, was *podstate.Run) {
+	s.parts.Resources.ContainerEnded(s.spec.UID, run.Name, run.ID)
+	s.note(podstate.Moment{At: run.FinishedAt, What: "Exited", Container: run.Name, Why: fmt.Sprintf("code %d (%s)", run.ExitCode, run.Reason)})
+	if told := was != nil && was.Reason == run.Reason; run.Reason == "OOMKilled" && !told && (s.looks.ever || was != nil) {
+		s.parts.Events.Event(podstate.About(s.spec, run.Name), v1.EventTypeWarning, run.Reason,
+			fmt.Sprintf("Container %s was killed because it, its pod or the node ran out of memory", run.Name))
+	}
+}
+
+// keepGone adds to an observation the runs that the runtime no longer has, as
+// far as they are among the last two of their container.
+func keepGone(seen, before podstate.Observation) podstate.Observation {
+	for _, run := range before.Runs {
+		present := slices.ContainsFunc(seen.Runs, func(r podstate.Run) bool { return r.Name == run.Name && r.Attempt == run.Attempt })
+		if present || run.State == podstate.Created {
+			continue
+		}
+		if run.Gone = true; run.Alive() {
+			run.State, run.ExitCode, run.FinishedAt = podstate.Exited, 137, time.Now()
+			run.Reason, run.Message = "ContainerStatusUnknown", "The runtime no longer has the container, which was running"
+		}
+		seen.Runs = append(seen.Runs, run)
+	}
+	seen.Sort()
+	newer := map[string]int{}
+	seen.Runs = slices.DeleteFunc(seen.Runs, func(run podstate.Run) bool {
+		if run.State != podstate.Created {
+			newer[run.Name]++
+		}
+		return run.Gone && newer[run.Name] > 2
+	})
+	return seen
+}
+
+// forgetTheGone bounds what a pod that restarts for years accumulates.
+func (s *state) forgetTheGone() {
+	gone := func(id string) bool {
+		return id != "" && s.Seen.ByID(id) == nil &&
+			!slices.ContainsFunc(s.Seen.Sandboxes, func(sandbox podstate.Sandbox) bool { return sandbox.ID == id })
+	}
+	maps.DeleteFunc(s.Done, func(step podstate.Step, _ bool) bool { return gone(step.ID) })
+	maps.DeleteFunc(s.Failures, func(step podstate.Step, _ podstate.Failure) bool { return gone(step.ID) })
+	s.Memory.Stops, s.Memory.Verdicts = maps.Clone(s.Memory.Stops), maps.Clone(s.Memory.Verdicts)
+	maps.DeleteFunc(s.Memory.Stops, func(id string, _ podstate.Stop) bool { return gone(id) })
+	maps.DeleteFunc(s.Memory.Verdicts, func(id string, _ podstate.Verdict) bool { return gone(id) })
+}

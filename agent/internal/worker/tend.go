@@ -1,0 +1,133 @@
+package worker
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/agent/internal/plan"
+	"deckhand/agent/internal/podstate"
+	"deckhand/prober"
+)
+
+// A tended container is one that is alive: its log is rotated, and it is probed.
+type tended struct {
+	stopProbes context.CancelFunc // nil until they have started
+	stopping   chan struct{}      // closed when its stop begins
+	announced  bool
+}
+
+func (s *state) tendedFor(id string) *tended {
+	if s.tended[id] == nil {
+		s.tended[id] = &tended{stopping: make(chan struct{})}
+	}
+	return s.tended[id]
+}
+
+// tend starts and ends the care of containers as they come and go.
+func (s *state) tend() {
+	for id, t := range s.tended {
+		if run := s.Seen.ByID(id); run == nil || !run.Alive() {
+			if t.stopProbes != nil {
+				t.stopProbes()
+			}
+			s.parts.Logs.Forget(id)
+			delete(s.tended, id)
+		}
+	}
+	for i := range s.Seen.Runs {
+		run := &s.Seen.Runs[i]
+		if run.State != podstate.Running {
+			continue
+		}
+		t := s.tendedFor(run.ID)
+		if s.Memory.Ending != nil {
+			t.beginStop() // A sidecar that awaits its turn is not killed by a probe either.
+		}
+		if t.stopProbes != nil {
+			continue
+		}
+		s.parts.Logs.Watch(run.ID, run.LogPath)
+		if !s.starting(run.Name) { // Probes wait for the postStart hook.
+			s.probe(run, t)
+		}
+	}
+}
+
+func (s *state) starting(container string) bool {
+	for step := range s.jobs {
+		if step.Verb == podstate.StartContainer && step.Container == container {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *tended) beginStop() {
+	select {
+	case <-t.stopping:
+	default:
+		close(t.stopping)
+	}
+}
+
+func (s *state) announceStop(step podstate.Step) {
+	t := s.tendedFor(step.ID)
+	if t.beginStop(); t.announced {
+		return
+	}
+	t.announced = true
+	message := "Stopping container " + step.Container
+	if stop, condemned := s.Memory.Stops[step.ID]; condemned && s.Memory.Ending == nil {
+		if message = fmt.Sprintf("Container %s %s", step.Container, stop.Why); stop.Restart {
+			message += ", will be restarted"
+		}
+	}
+	s.parts.Events.Event(podstate.About(s.spec, step.Container), v1.EventTypeNormal, "Killing", message)
+}
+
+func (s *state) probe(run *podstate.Run, t *tended) {
+	c, known := podstate.ContainerNamed(s.spec, run.Name)
+	if !known || c.StartupProbe == nil && c.LivenessProbe == nil && c.ReadinessProbe == nil {
+		t.stopProbes = func() {}
+		return
+	}
+	id, verdict := run.ID, s.Memory.Verdicts[run.ID]
+	target := prober.Target{
+		Pod: s.spec, Container: c.Container, About: podstate.About(s.spec, c.Name), ID: id, StartedAt: run.StartedAt, Stopping: t.stopping,
+		Verdict: prober.Verdict{Started: verdict.Started, Ready: verdict.Ready, Evidence: verdict.Evidence, Unsettled: verdict.Unsettled},
+	}
+	if ips := plan.PodIPs(s.spec, s.Seen.ReadySandbox(), s.Node.IPs); len(ips) > 0 {
+		target.PodIP = ips[0]
+	}
+	var ctx context.Context
+	ctx, t.stopProbes = context.WithCancel(s.ctx)
+	s.children.Go(func() {
+		s.parts.Prober.Run(ctx, target, func(v prober.Verdict) {
+			s.send(func(s *state) { s.judged(c.Name, id, v) })
+		})
+	})
+}
+
+func (s *state) judged(container, id string, v prober.Verdict) {
+	before := s.Memory.Verdicts[id]
+	now := podstate.Verdict{Started: v.Started, Ready: v.Ready, Failed: strings.ToLower(string(v.Failed)), Evidence: v.Evidence, Unsettled: v.Unsettled}
+	s.Memory.Verdicts = with(s.Memory.Verdicts, id, now)
+	moment := podstate.Moment{Container: container}
+	switch {
+	case now.Failed != before.Failed:
+		moment.What, moment.Why, moment.Error = "ProbeFailed", now.Failed, now.Evidence
+	case now.Ready && !before.Ready:
+		moment.What = "Ready"
+	case before.Ready && !now.Ready:
+		moment.What, moment.Error = "Unready", now.Evidence
+	case now.Started != before.Started:
+		moment.What = "StartedUp"
+	default:
+		return
+	}
+	s.note(moment)
+	s.remember(0)
+}
