@@ -1,0 +1,64 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/spf13/pflag"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/certs"
+	"deckhand/agent/internal/config"
+	"deckhand/internal/version"
+)
+
+// Options are the agent's command line. The zero value is an empty one.
+type Options struct {
+	flags config.Flags
+}
+
+// AddFlags declares the kubelet's flags.
+func (o *Options) AddFlags(set *pflag.FlagSet) { o.flags.AddTo(set) }
+
+// Run runs the agent until ctx ends, and leaves the pods running. A bad setting
+// is refused before anything on the machine changes.
+func Run(ctx context.Context, options *Options) error {
+	cfg, warnings, err := options.flags.Resolve()
+	if err != nil {
+		return err
+	}
+	if !cfg.Standalone() {
+		if _, err := certs.NewClient(cfg); err != nil {
+			return err
+		}
+	}
+	if err := cfg.ApplyLogging(os.Stderr); err != nil {
+		return err
+	}
+	defer klog.Flush()
+	logger := klog.FromContext(ctx)
+	logger.Info("Starting Deckhand", "version", version.Node, "node", cfg.NodeName, "standalone", cfg.Standalone())
+	for _, warning := range warnings {
+		klog.Warning(warning)
+	}
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	if cfg.LockFile != "" {
+		release, err := holdLockFile(ctx, cfg, stop)
+		if ctx.Err() != nil && err != nil {
+			return nil // Told to stop while it waited for its turn.
+		} else if err != nil {
+			return fmt.Errorf("--lock-file: %w", err)
+		}
+		defer release()
+	}
+	root, err := lockRoot(ctx, cfg.RootDir)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = root.Close() }()
+	setLimits(ctx, cfg)
+	return run(ctx, cfg)
+}

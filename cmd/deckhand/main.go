@@ -1,0 +1,60 @@
+// Deckhand is a Kubernetes node agent that takes the kubelet's place.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"deckhand/agent"
+	"deckhand/internal/version"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+	if err := newCommand().ExecuteContext(ctx); err != nil {
+		fmt.Fprintln(os.Stderr, "deckhand:", err)
+		os.Exit(1)
+	}
+}
+
+func newCommand() *cobra.Command {
+	var (
+		options     agent.Options
+		showVersion string
+	)
+	command := &cobra.Command{
+		Use:   "deckhand",
+		Short: "Run this machine's pods",
+		Long: "Deckhand runs this machine's pods: those of a cluster, given --kubeconfig, and those in a folder of\n" +
+			"manifests. It takes the kubelet's flags and configuration file. Flags win over the file.\n" +
+			"Stopping it leaves the pods running.",
+		Args:          cobra.NoArgs,
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		RunE: func(command *cobra.Command, _ []string) error {
+			switch showVersion {
+			case "false":
+				return agent.Run(command.Context(), &options)
+			case "true", "raw":
+				// kubeadm and other installers parse this line.
+				_, err := fmt.Fprintln(command.OutOrStdout(), "Kubernetes", version.Node)
+				return err
+			default:
+				return fmt.Errorf("--version: unknown value %q; the reported version cannot be changed", showVersion)
+			}
+		},
+	}
+	options.AddFlags(command.Flags())
+	command.Flags().StringVar(&showVersion, "version", "false", "Print the version and exit.")
+	command.Flags().Lookup("version").NoOptDefVal = "true"
+	command.SetFlagErrorFunc(func(command *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, command.CommandPath())
+	})
+	return command
+}
