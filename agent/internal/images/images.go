@@ -33,8 +33,9 @@ type Options struct {
 	Events      interface {
 		Event(about runtime.Object, eventType, reason, message string)
 	}
-	Parallel   int // pulls at once; 0 for no limit
-	QPS, Burst int // pulls begun each second; 0 for no limit
+	Pulled     func() // hears of each successful pull
+	Parallel   int    // pulls at once; 0 for no limit
+	QPS, Burst int    // pulls begun each second; 0 for no limit
 }
 
 // A Manager pulls images. It is safe for concurrent use.
@@ -112,6 +113,7 @@ func (m *Manager) Ensure(ctx context.Context, r Request) (*cri.Image, error) {
 	if err != nil {
 		return nil, m.refuse(r, podstate.ErrImagePull, "Failed", "Failed to pull image %q: %v", r.Image, err)
 	}
+	m.Pulled()
 	image, err := m.inspect(ctx, r, &cri.ImageSpec{Image: ref, RuntimeHandler: r.Handler})
 	if err != nil {
 		return nil, err

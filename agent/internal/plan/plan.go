@@ -30,7 +30,7 @@ type Input struct {
 	Progress map[podstate.Step]string
 
 	ResizeDue      bool     // the pod's cgroups lag behind what it was allocated
-	ResizeRestarts []string // containers that take their new size only by a restart
+	ResizeRestarts []string // ids of containers that take their new size only by a restart
 
 	Admitted bool
 	Held     string // why a pod that is not admitted is still waiting

@@ -45,7 +45,7 @@ func (p *planner) reasonToStop(run *podstate.Run) (podstate.Stop, bool) {
 		stop.Why, stop.Restart = "has been replaced", false
 	case outdated(c, run) && (c.Role == podstate.App || c.Role == podstate.Sidecar):
 		stop.Why, stop.Restart, stop.Planned = "has a new image", true, true
-	case slices.Contains(p.ResizeRestarts, c.Name) && p.inFlight(podstate.StartContainer, c.Name) == nil:
+	case slices.Contains(p.ResizeRestarts, run.ID) && p.inFlight(podstate.StartContainer, c.Name) == nil:
 		stop.Why, stop.Restart, stop.Planned = "is resized by a restart", true, true
 	case failed != "":
 		stop.Why = "failed " + failed + " probe"

@@ -108,7 +108,9 @@ func (st *state) discoverFolders() error {
 }
 
 // plausibleUID keeps what is no pod's, and what could name another folder, from removal.
-func plausibleUID(text string) bool { return len(validation.IsDNS1123Label(strings.ToLower(text))) == 0 }
+func plausibleUID(text string) bool {
+	return len(validation.IsDNS1123Label(strings.ToLower(text))) == 0
+}
 
 func (st *state) leftover(uid types.UID) *leftover {
 	if st.leftovers[uid] == nil {

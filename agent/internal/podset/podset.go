@@ -68,7 +68,7 @@ type Ledger interface {
 // A Set is all the pods of a node.
 type Set struct {
 	Options
-	wake chan struct{}
+	wake, discovered chan struct{}
 
 	mu       sync.Mutex
 	inbox    []func(*state)
@@ -85,7 +85,7 @@ type member struct {
 
 // New returns an empty set.
 func New(options Options) *Set {
-	return &Set{Options: options, wake: make(chan struct{}, 1), members: map[types.UID]member{}}
+	return &Set{Options: options, wake: make(chan struct{}, 1), discovered: make(chan struct{}), members: map[types.UID]member{}}
 }
 
 func (s *Set) send(message func(*state)) {
@@ -107,6 +107,7 @@ func (s *Set) Run(ctx context.Context) error {
 		return err
 	}
 	defer st.children.Wait()
+	close(s.discovered)
 	for {
 		s.mu.Lock()
 		messages := s.inbox
@@ -128,6 +129,9 @@ func (s *Set) Run(ctx context.Context) error {
 		}
 	}
 }
+
+// Discovered is closed once the set has listed the runtime.
+func (s *Set) Discovered() <-chan struct{} { return s.discovered }
 
 func (s *Set) worker(uid types.UID) *worker.Worker {
 	s.mu.Lock()

@@ -35,11 +35,11 @@ type state struct {
 // An entry is a pod with a worker.
 type entry struct {
 	*worker.Worker
-	pod      *v1.Pod
-	origin   podstate.Origin
-	seen     string // when it arrived, as its annotation
-	dropped  bool
-	admitted bool
+	pod       *v1.Pod
+	origin    podstate.Origin
+	seen      string // when it arrived, as its annotation
+	dropped   bool
+	admitted  bool
 	preempted bool
 	// successor is a pod with the same UID, which starts once this one has gone.
 	successor *source.Pod

@@ -1,0 +1,44 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"deckhand/agent/internal/images"
+)
+
+func (a *agent) newImages() (*images.Manager, error) {
+	cfg, client := a.cfg, a.cluster.client
+	credentials := &images.Credentials{Secrets: a.objects, Events: a.cluster.events, Homes: []string{cfg.RootDir, os.Getenv("HOME"), "/"}}
+	if path := cfg.ImageCredentialProviderConfig; path != "" {
+		var err error
+		credentials.Providers, err = images.LoadProviders(path, cfg.ImageCredentialProviderBinDir, images.Accounts{
+			Get: func(ctx context.Context, pod *v1.Pod) (*v1.ServiceAccount, error) {
+				if client == nil {
+					return nil, fmt.Errorf("there is no cluster to hold service account %s", pod.Spec.ServiceAccountName)
+				}
+				return client.ServiceAccounts(pod.Namespace).Get(ctx, pod.Spec.ServiceAccountName)
+			},
+			Token: func(ctx context.Context, pod *v1.Pod, audience string) (string, error) {
+				token, _, err := a.objects.Token(ctx, pod, audience, 3600)
+				return token.Token, err
+			},
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	parallel := int(ptr.Deref(cfg.MaxParallelImagePulls, 0))
+	if *cfg.SerializeImagePulls {
+		parallel = 1
+	}
+	return images.New(images.Options{
+		Service: a.runtime, Downloads: images.ContainerdDownloads(a.runtime.ImageConn, cfg.ContainerdNamespace),
+		Credentials: credentials, Events: a.cluster.events, Pulled: a.node.ImagesChanged,
+		Parallel: parallel, QPS: int(*cfg.RegistryPullQPS), Burst: int(cfg.RegistryBurst),
+	}), nil
+}

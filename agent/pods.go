@@ -1,0 +1,184 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	criapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/ptr"
+
+	"deckhand/agent/internal/crispec"
+	"deckhand/agent/internal/plan"
+	"deckhand/agent/internal/podset"
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/rules"
+	"deckhand/agent/internal/source"
+	"deckhand/agent/internal/userns"
+	"deckhand/agent/internal/worker"
+	"deckhand/internal/record"
+	"deckhand/prober"
+)
+
+// recordsDir holds all that the agent stores in formats of its own.
+func (a *agent) recordsDir() string { return filepath.Join(a.cfg.RootDir, "deckhand") }
+
+func (a *agent) folders() worker.Folders {
+	return worker.Folders{
+		PodsDir: filepath.Join(a.cfg.RootDir, "pods"), LogsDir: a.cfg.PodLogsDir, LogLinksDir: a.cfg.ContainerLogLinksDir,
+		ResolvConf: ptr.Deref(a.cfg.ResolverConfig, ""), NodeHosts: "/etc/hosts",
+	}
+}
+
+func (a *agent) makeLogFolders() error {
+	f := a.folders()
+	return errors.Join(os.MkdirAll(f.LogsDir, 0o755), os.MkdirAll(f.LogLinksDir, 0o755)) //nolint:gosec // Log shippers read them.
+}
+
+func (a *agent) wirePods() error {
+	cfg, events := a.cfg, a.cluster.events
+	puller, err := a.newImages()
+	if err != nil {
+		return err
+	}
+	// Their throttling counters tell one container of another's load.
+	thermal, _ := filepath.Glob("/sys/devices/system/cpu/cpu[0-9]*/thermal_throttle")
+	idsPerPod := int64(65536)
+	if cfg.UserNamespaces != nil {
+		idsPerPod = ptr.Deref(cfg.UserNamespaces.IDsPerPod, idsPerPod)
+	}
+	parts := &worker.Parts{
+		Folders: a.folders(),
+		Records: worker.Records{Dir: filepath.Join(a.recordsDir(), "pods"), BootID: a.bootID},
+		Spec: &crispec.Node{
+			ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, AlsoMasked: thermal,
+			SeccompDir: filepath.Join(cfg.RootDir, "seccomp"), SeccompDefault: *cfg.SeccompDefault,
+		},
+		Runtime: a.runtime, Tracker: a.tracker, Resources: a.resources, Volumes: a.volumes, Objects: a.objects,
+		Node: nodeFacts{a}, Status: a.status, Images: puller, Services: a.services, Logs: a.rotator, Events: events,
+		Prober:  &prober.Prober{Runtime: a.runtime, Events: events},
+		UserIDs: &userns.Allocator{PodsDir: a.folders().PodsDir, PerPod: uint32(idsPerPod), SubIDFile: "/etc/subuid"},
+	}
+	appArmor, _ := os.ReadFile("/sys/module/apparmor/parameters/enabled") // Absent without it.
+	machine := rules.Machine{
+		AppArmor: strings.HasPrefix(string(appArmor), "Y"), UnsafeSysctls: cfg.AllowedUnsafeSysctls,
+		Features: func() *criapi.RuntimeFeatures { return a.monitor.Condition().Status.GetFeatures() },
+	}
+	sources, err := a.wireSources()
+	a.pods = podset.New(podset.Options{
+		Parts: parts, Sources: sources, Lister: a.tracker, Ledger: a.resources, Node: a.node, Mirrors: a.status,
+		Gates:        []func(*v1.Pod) *podstate.Rejection{machine.Check},
+		SourcesReady: func() { a.volumes.SourcesReady(); a.resources.SourcesReady() },
+	})
+	return err
+}
+
+// A manifestSource is a folder or a URL, with the way to follow it.
+type manifestSource struct {
+	*source.Static
+	follow func(context.Context)
+}
+
+func (a *agent) wireSources() ([]podstate.Source, error) {
+	cfg := a.cfg
+	var all []podstate.Source
+	add := func(from podstate.Source, follow func(context.Context, *source.Static)) {
+		static := &source.Static{
+			Node: cfg.NodeName, Standalone: cfg.Standalone(),
+			Record: record.File[map[string][]byte]{
+				Path: filepath.Join(a.recordsDir(), "manifests-"+string(from)+".json"), Version: source.RecordVersion, BootID: a.bootID,
+			},
+			Report: func(report source.Report) {
+				if from == podstate.FromFile {
+					a.objects.SetLocal(report.Secrets, report.ConfigMaps)
+				}
+				a.pods.ReplaceStatic(report)
+			},
+		}
+		all, a.manifests = append(all, from), append(a.manifests, manifestSource{static, func(ctx context.Context) { follow(ctx, static) }})
+	}
+	if cfg.StaticPodPath != "" {
+		add(podstate.FromFile, func(ctx context.Context, s *source.Static) {
+			s.FollowPath(ctx, cfg.StaticPodPath, cfg.FileCheckFrequency.Duration)
+		})
+	}
+	if cfg.StaticPodURL != "" {
+		address, err := url.Parse(cfg.StaticPodURL)
+		if err != nil { // Its error would quote a login.
+			return nil, errors.New("staticPodURL: not a URL; give one such as https://example.com/pods.yaml")
+		}
+		add(podstate.FromURL, func(ctx context.Context, s *source.Static) {
+			s.FollowURL(ctx, address, cfg.StaticPodURLHeader, cfg.HTTPCheckFrequency.Duration)
+		})
+	}
+	if !cfg.Standalone() {
+		all = append(all, podstate.FromAPI)
+	}
+	return all, nil
+}
+
+func (a *agent) podSources() []func(context.Context) {
+	var all []func(context.Context)
+	for _, manifests := range a.manifests {
+		all = append(all, manifests.follow)
+	}
+	if !a.cfg.Standalone() {
+		all = append(all, (&source.API{Client: a.cluster.client, Node: a.cfg.NodeName, Pods: a.pods, Status: a.status}).Run)
+	}
+	return all
+}
+
+// followAddresses keeps the node's addresses in its pods' statuses.
+func (a *agent) followAddresses(ctx context.Context) {
+	changes := a.node.Subscribe()
+	for known := a.node.HostIPs(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-changes:
+		}
+		if now := a.node.HostIPs(); !slices.Equal(now, known) {
+			known = now
+			a.pods.ReconsiderAll()
+		}
+	}
+}
+
+// nodeFacts answers workers' questions about their node.
+type nodeFacts struct{ *agent }
+
+func (n nodeFacts) Facts(handler string) plan.Node {
+	condition, backOff := n.monitor.Condition(), plan.BackOff{Initial: 10 * time.Second, Max: 5 * time.Minute}
+	if n.cfg.Gate("ReduceDefaultCrashLoopBackOffDecay") {
+		backOff = plan.BackOff{Initial: time.Second, Max: time.Minute}
+	}
+	if limit := n.cfg.CrashLoopBackOff.MaxContainerRestartPeriod; limit != nil {
+		backOff.Max = limit.Duration
+	}
+	return plan.Node{
+		IPs: n.node.HostIPs(), Runtime: condition.Name, NetworkError: condition.NetworkError(), BackOff: backOff,
+		RecursiveReadOnly: condition.Handler(handler).GetRecursiveReadOnlyMounts(), DeadKept: int(n.cfg.MaxDeadContainersPerContainer),
+	}
+}
+
+func (n nodeFacts) Features(handler string) *criapi.RuntimeHandlerFeatures {
+	return n.monitor.Condition().Handler(handler)
+}
+
+// Handler takes a class's name for its handler's when there is no cluster to ask.
+func (n nodeFacts) Handler(ctx context.Context, name string) (string, error) {
+	if n.cfg.Standalone() {
+		return name, nil
+	}
+	class, err := n.cluster.client.RuntimeClasses().Get(ctx, name)
+	if err != nil {
+		return "", err
+	}
+	return class.Handler, nil
+}
