@@ -104,7 +104,8 @@ func (w *Watcher) Run(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		case <-events.Events:
-		case <-events.Errors: // Events were lost, which a scan makes up for.
+		case err := <-events.Errors:
+			klog.FromContext(ctx).V(2).Info("File events were lost; scanning the plugin folder", "err", err)
 		case <-retry:
 		}
 	}
