@@ -1,0 +1,65 @@
+package cgroup
+
+import (
+	"slices"
+	"testing"
+	"testing/fstest"
+
+	"github.com/google/go-cmp/cmp"
+)
+
+func TestPaths(t *testing.T) {
+	for _, tc := range []struct {
+		root    string
+		systemd bool
+		want    string
+	}{
+		{"", false, "/kubepods/poda-b"},
+		{"/kubelet/", false, "/kubelet/kubepods/poda-b"},
+		{"/", true, "/kubepods.slice/kubepods-poda_b.slice"},
+		{"/kubelet", true, "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-poda_b.slice"},
+		{"/kubelet.slice", true, "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-poda_b.slice"},
+	} {
+		if got := NewTree(Mounts{}, tc.systemd).Path(ParseName(tc.root, tc.systemd).Child("kubepods").Child("poda-b")); got != tc.want {
+			t.Errorf("%+v: got %s", tc, got)
+		}
+	}
+}
+
+func TestFindMounts(t *testing.T) {
+	const (
+		v1 = "2 1 0:2 / /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n3 1 0:3 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
+		v2 = "4 1 0:4 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
+	)
+	find := func(table string) (Mounts, error) {
+		return FindMounts(fstest.MapFS{"proc/self/mountinfo": {Data: []byte(table)}})
+	}
+	if m, err := find(v1 + "4 1 0:4 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n"); err != nil || m.Unified != "" ||
+		m.V1["cpuacct"] != "/sys/fs/cgroup/cpu,cpuacct" || len(m.Others) != 3 {
+		t.Errorf("hybrid: %+v, %v", m, err)
+	}
+	if m, err := find(v2); err != nil || m.Unified != "/sys/fs/cgroup" {
+		t.Errorf("v2: %+v, %v", m, err)
+	}
+	if _, err := find(""); err == nil {
+		t.Error("a host without cgroups was accepted")
+	}
+}
+
+func TestSettings(t *testing.T) {
+	limits := Limits{CPUShares: 1024, CPUQuota: Unlimited, CPUPeriod: 100000, Memory: 4096, HugePages: map[string]int64{"2MB": 0}}
+	for v2, want := range map[bool][]string{
+		true: {"cpu.max=max 100000", "cpu.weight=39", "hugetlb.2MB.max=0", "hugetlb.2MB.rsvd.max=0", "memory.max=4096"},
+		false: {"cpu.cfs_period_us=100000", "cpu.cfs_quota_us=-1", "cpu.shares=1024",
+			"hugetlb.2MB.limit_in_bytes=0", "hugetlb.2MB.rsvd.limit_in_bytes=0", "memory.limit_in_bytes=4096"},
+	} {
+		var got []string
+		for _, s := range limits.settings(v2) {
+			got = append(got, s.file+"="+s.value)
+		}
+		slices.Sort(got)
+		if diff := cmp.Diff(want, got); diff != "" {
+			t.Errorf("v2 %v: %s", v2, diff)
+		}
+	}
+}

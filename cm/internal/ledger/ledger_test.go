@@ -1,0 +1,247 @@
+package ledger
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/cpuset"
+	"pgregory.net/rapid"
+
+	"deckhand/cm/internal/cpu"
+	"deckhand/cm/internal/device"
+	"deckhand/cm/internal/machine/machinetest"
+	"deckhand/cm/internal/memory"
+	"deckhand/cm/internal/topology"
+)
+
+const gpu v1.ResourceName = "example.com/gpu"
+
+// newLedger returns a ledger with CPU 0 reserved, and 1 GiB and the GPUs
+// "NODE-0" to "NODE-3" on each node.
+func newLedger(t interface{ Fatal(...any) }, shape machinetest.Shape, c cpu.Options, o topology.Options) (*Ledger, device.Inventory) {
+	m := shape.Machine(t)
+	c.Static = true
+	cpus, err := cpu.New(m, c, cpuset.New(0), 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	mem, err := memory.New(m, "Static", nil, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	stock := device.Stock{Presence: device.Present}
+	for _, node := range m.Nodes {
+		for i := range 4 {
+			stock.Devices = append(stock.Devices, device.Device{ID: fmt.Sprintf("%d-%d", node.ID, i), Nodes: []int{node.ID}, Healthy: true})
+		}
+	}
+	return New(m, cpus, mem, o), device.Inventory{gpu: stock}
+}
+
+func ask(name string, init bool, cpus, mebibytes, gpus int) Ask {
+	a := Ask{Container: name, Init: init, CPUs: cpus}
+	if mebibytes > 0 {
+		a.Memory = memory.Amounts{v1.ResourceMemory: int64(mebibytes) << 20}
+	}
+	if gpus > 0 {
+		a.Devices = map[v1.ResourceName]int{gpu: gpus}
+	}
+	return a
+}
+
+func things(g Grant) (names []string) {
+	for _, id := range g.CPUs {
+		names = append(names, fmt.Sprint("cpu ", id))
+	}
+	return append(names, g.Devices[gpu].IDs()...)
+}
+
+// check asserts what must hold of a ledger at all times.
+func check(t *rapid.T, l *Ledger, inventory device.Inventory, asked map[types.UID][]Ask) {
+	owner, used := map[string]types.UID{"cpu 0": "the system"}, map[string]int64{}
+	group := map[int]string{}
+	for pod, grants := range l.pods {
+		own := map[string]bool{}
+		for i, g := range grants {
+			a := asked[pod][i]
+			if len(slices.Compact(things(g))) != a.CPUs+a.Devices[gpu] || (g.Memory == nil) != (a.Memory == nil) {
+				t.Fatalf("%s asked for %+v and has %+v", pod, a, g)
+			}
+			for _, thing := range things(g) {
+				if other, taken := owner[thing]; taken && other != pod {
+					t.Fatalf("%s is held by %s and %s", thing, pod, other)
+				}
+				owner[thing], own[thing] = pod, true
+				for _, earlier := range grants[:i] {
+					if !earlier.Init && slices.Contains(things(earlier), thing) {
+						t.Fatalf("%s is held by two running containers of %s", thing, pod)
+					}
+				}
+			}
+			if l.strict() && !l.CPU.BySocket {
+				far := slices.ContainsFunc(g.CPUs, func(id int) bool { return !slices.Contains(g.Affinity, l.CPU.Node(id)) })
+				for _, unit := range g.Devices[gpu].Units {
+					d, _ := inventory[gpu].Find(unit.ID)
+					far = far || !d.Near(g.Affinity)
+				}
+				if far || g.Memory != nil && !slices.Equal(g.Memory.Nodes, g.Affinity) || l.topology.Policy == topology.SingleNode && len(g.Affinity) > 1 {
+					t.Fatalf("%s is not aligned: %+v", pod, g)
+				}
+			}
+		}
+		most := func(size func(Ask) int) int64 {
+			return peak(len(grants), func(i int) (int64, bool) { return int64(size(asked[pod][i])), grants[i].Init })
+		}
+		if want := most(func(a Ask) int { return a.CPUs }) + most(func(a Ask) int { return a.Devices[gpu] }); int64(len(own)) != want {
+			t.Fatalf("%s holds %d things and its peak is %d: %+v", pod, len(own), want, grants)
+		}
+		for _, block := range grants.memoryUse() {
+			name := fmt.Sprint(block.Nodes)
+			if used[name] += block.Bytes[v1.ResourceMemory]; used[name] > int64(len(block.Nodes))<<30 {
+				t.Fatalf("the memory of nodes %s is overbooked", name)
+			}
+			for _, node := range block.Nodes {
+				if other, ok := group[node]; ok && other != name {
+					t.Fatalf("node %d is in the groups %s and %s", node, name, other)
+				}
+				group[node] = name
+			}
+		}
+	}
+}
+
+func TestNothingIsAssignedTwiceAndReleaseRestores(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		shape := machinetest.Shape{Nodes: rapid.SampledFrom([]int{2, 4, 8}).Draw(t, "nodes"), NodesPerSocket: 2, Cores: 4, Threads: 2, CoresPerCache: 2}
+		options := rapid.SampledFrom([]cpu.Options{{}, {WholeCores: true}, {AcrossNodes: true}, {AcrossCores: true}, {ByCache: true}, {BySocket: true}}).Draw(t, "options")
+		l, inventory := newLedger(t, shape, options, topology.Options{
+			Policy:   rapid.SampledFrom([]topology.Policy{topology.None, topology.BestEffort, topology.Restricted, topology.SingleNode}).Draw(t, "policy"),
+			PodScope: rapid.Bool().Draw(t, "pod scope")})
+		asked, next := map[types.UID][]Ask{}, 0
+		pick := func(t *rapid.T) types.UID {
+			if len(l.pods) == 0 {
+				t.Skip("no pods")
+			}
+			return rapid.SampledFrom(slices.Sorted(maps.Keys(l.pods))).Draw(t, "pod")
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"admit": func(t *rapid.T) {
+				next++
+				pod, count := types.UID(fmt.Sprint("pod", next)), rapid.IntRange(1, 4).Draw(t, "containers")
+				for i := range count {
+					asked[pod] = append(asked[pod], ask(fmt.Sprint("c", i), i < count-1 && rapid.Bool().Draw(t, "init"),
+						rapid.SampledFrom([]int{0, 1, 2, 4, 10}).Draw(t, "cpus"), rapid.SampledFrom([]int{0, 100, 600, 1500}).Draw(t, "MiB"), rapid.IntRange(0, 3).Draw(t, "gpus")))
+				}
+				before, pool := maps.Clone(l.pods), l.SharedCPUs(func(types.UID) bool { return false })
+				grants, err := l.Offer(pod, asked[pod], inventory)
+				l.Put(pod, grants)
+				l.Put(pod, nil)
+				again, errAgain := l.Offer(pod, asked[pod], inventory)
+				if !reflect.DeepEqual(before, l.pods) || !slices.Equal(pool, l.SharedCPUs(func(types.UID) bool { return false })) ||
+					!reflect.DeepEqual(grants, again) || (err == nil) != (errAgain == nil) {
+					t.Fatalf("a release left a trace: first %+v, %v; then %+v, %v", grants, err, again, errAgain)
+				}
+				l.Put(pod, grants)
+			},
+			"release": func(t *rapid.T) { l.Put(pick(t), nil) },
+			"choose": func(t *rapid.T) {
+				pod := pick(t)
+				i := slices.IndexFunc(l.pods[pod], func(g Grant) bool { return len(g.Devices) > 0 && !g.Devices[gpu].Final })
+				if i < 0 {
+					return
+				}
+				share := Share{pod, l.pods[pod][i].Container, gpu}
+				choice := l.Choice(share, inventory[gpu])
+				answer := rapid.SliceOfN(rapid.SampledFrom(append([]string{"bogus", "0-0"}, choice.Available...)), 0, 5).Draw(t, "answer")
+				if !l.Settle(share, inventory[gpu], choice, answer) {
+					t.Fatalf("the answer %v to %+v was refused with nobody else choosing", answer, choice)
+				}
+			},
+			"": func(t *rapid.T) { check(t, l, inventory, asked) },
+		})
+	})
+}
+
+func admit(t *testing.T, l *Ledger, inventory device.Inventory, pod types.UID, asks ...Ask) Grants {
+	t.Helper()
+	grants, err := l.Offer(pod, asks, inventory)
+	if err != nil {
+		t.Fatal(err)
+	}
+	l.Put(pod, grants)
+	return grants
+}
+
+func twoNodes() machinetest.Shape { return machinetest.Shape{Nodes: 2, Cores: 4} }
+
+func TestPodScopeKeepsContainersTogether(t *testing.T) {
+	for podScope, want := range map[bool][2]int{false: {0, 1}, true: {1, 1}} {
+		l, inventory := newLedger(t, twoNodes(), cpu.Options{}, topology.Options{Policy: topology.SingleNode, PodScope: podScope})
+		grants := admit(t, l, inventory, "p", ask("a", false, 2, 1, 0), ask("b", false, 2, 1, 1))
+		if got := [2]int{grants[0].Memory.Nodes[0], grants[1].Memory.Nodes[0]}; got != want {
+			t.Errorf("pod scope %v: nodes %v, want %v", podScope, got, want)
+		}
+	}
+}
+
+func TestMemoryOfNodesInUseIsNotCombinedAnew(t *testing.T) {
+	l, inventory := newLedger(t, twoNodes(), cpu.Options{}, topology.Options{Policy: topology.None})
+	admit(t, l, inventory, "small", ask("c", false, 0, 1, 0))
+	if _, err := l.Offer("wide", []Ask{ask("c", false, 0, 1500, 0)}, inventory); !errors.Is(err, memory.ErrNoRoom) {
+		t.Errorf("beside a pod on one node: %v", err)
+	}
+	l.Put("small", nil)
+	admit(t, l, inventory, "wide", ask("init", true, 0, 2000, 0), ask("c", false, 0, 1500, 0))
+	if got := admit(t, l, inventory, "small", ask("c", false, 0, 48, 0))[0].Memory.Nodes; len(got) != 2 {
+		t.Errorf("a later pod got nodes %v, want the whole group", got)
+	}
+}
+
+func TestHeldResourcesDrawTheRestToTheirNode(t *testing.T) {
+	l, inventory := newLedger(t, twoNodes(), cpu.Options{}, topology.Options{Policy: topology.SingleNode})
+	l.Restore("p", Grants{{Container: "c", CPUs: []int{6}}})
+	grants, err := l.Mend("p", []Ask{ask("c", false, 1, 1, 1)}, inventory)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if g := grants[0]; g.CPUs[0] != 6 || g.Memory.Nodes[0] != 1 || g.Devices[gpu].IDs()[0] != "1-0" {
+		t.Errorf("got %+v, want everything on node 1", g)
+	}
+}
+
+func TestPodsThatArriveTogetherBothGetAFullChoice(t *testing.T) {
+	l, inventory := newLedger(t, machinetest.Shape{}, cpu.Options{}, topology.Options{Policy: topology.None})
+	admit(t, l, inventory, "a", ask("c", false, 0, 0, 2))
+	admit(t, l, inventory, "b", ask("c", false, 0, 0, 2))
+	a, b, stock := Share{"a", "c", gpu}, Share{"b", "c", gpu}, inventory[gpu]
+	forA, forB, pair := l.Choice(a, stock), l.Choice(b, stock), []string{"0-0", "0-3"}
+	if len(forA.Available) != 4 || !l.Settle(a, stock, forA, pair) || !slices.Equal(l.Devices(a).IDs(), pair) {
+		t.Fatalf("a was offered %v and has %v", forA.Available, l.Devices(a).IDs())
+	}
+	if l.Settle(b, stock, forB, pair) {
+		t.Error("b's out-of-date answer was accepted")
+	}
+	if got := l.Choice(b, stock).Available; !slices.Equal(got, []string{"0-1", "0-2"}) {
+		t.Errorf("b is then offered %v", got)
+	}
+}
+
+func TestSickDeviceIsReplacedOnItsNode(t *testing.T) {
+	l, inventory := newLedger(t, twoNodes(), cpu.Options{}, topology.Options{Policy: topology.SingleNode})
+	admit(t, l, inventory, "p", ask("c", false, 0, 0, 3))
+	share, stock := Share{"p", "c", gpu}, inventory[gpu]
+	stock.Devices[0].Healthy = false
+	if err := l.ReplaceSick(share, stock); err != nil || !slices.Equal(l.Devices(share).IDs(), []string{"0-1", "0-2", "0-3"}) {
+		t.Errorf("got %v, %v", l.Devices(share).IDs(), err)
+	}
+	stock.Devices[1].Healthy = false
+	if err := l.ReplaceSick(share, stock); !errors.Is(err, ErrTooFewDevices) {
+		t.Errorf("with free devices on the other node only: %v", err)
+	}
+}

@@ -1,0 +1,153 @@
+package cm
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+func twoSized(a, b int) string {
+	return fmt.Sprintf("containers: [{name: a, resources: {limits: {memory: %dMi}}}, {name: b, resources: {limits: {memory: %dMi}}}]", a, b)
+}
+
+// status describes a pod as its worker would.
+func (n *testNode) status(pod *v1.Pod) *v1.PodStatus {
+	status := &v1.PodStatus{}
+	for _, c := range n.Update(pod).Spec.Containers {
+		status.ContainerStatuses = append(status.ContainerStatuses, v1.ContainerStatus{Name: c.Name, ContainerID: "fake://" + pod.Name + "." + c.Name, Resources: &c.Resources})
+	}
+	n.Describe(pod.UID, status)
+	return status
+}
+
+func (n *testNode) expectConditions(pod *v1.Pod, want string) {
+	n.t.Helper()
+	var got []string
+	for _, c := range n.status(pod).Conditions {
+		got = append(got, strings.TrimSpace(string(c.Type)+" "+c.Reason))
+	}
+	if strings.Join(got, ", ") != want {
+		n.t.Errorf("conditions %q, want %q", got, want)
+	}
+}
+
+func (n *testNode) edit(old *v1.Pod, spec string) *v1.Pod {
+	pod := newPod(n.t, old.Name, spec)
+	pod.Generation = old.Generation + 1
+	n.Update(pod)
+	n.takeStory()
+	return pod
+}
+
+func (n *testNode) actuate(pod *v1.Pod, want ...string) {
+	n.t.Helper()
+	if !n.Resizing(pod.UID).Due {
+		n.t.Error("nothing is due")
+	}
+	must(n.t, n.Actuate(n.t.Context(), pod.UID, ""))
+	if got := n.takeStory(); !slices.Equal(got, want) {
+		n.t.Errorf("updates %q, want %q", got, want)
+	}
+	if n.Resizing(pod.UID).Due {
+		n.t.Error("more is due")
+	}
+}
+
+func TestResizeNeverSqueezesAContainer(t *testing.T) {
+	n := newNode(t, "")
+	pod := n.edit(n.run("p", twoSized(100, 100)), twoSized(300, 50))
+	n.expectConditions(pod, "PodResizeInProgress")
+	if got := n.status(pod).ContainerStatuses[0].Resources.Limits.Memory().String(); got != "100Mi" {
+		t.Errorf("before the update, the status shows %s", got)
+	}
+	n.actuate(pod, "pod 350Mi", "p.b 50Mi", "p.a 300Mi")
+	n.expectConditions(pod, "")
+
+	n.restart("", pod)
+	n.SourcesReady()
+	n.expectConditions(pod, "")
+	pod = n.edit(pod, twoSized(20, 60))
+	n.actuate(pod, "pod 350Mi", "p.a 20Mi", "p.b 60Mi", "pod 80Mi")
+}
+
+func TestResizeToTheSameSettingsNeedsNoUpdate(t *testing.T) {
+	n := newNode(t, "")
+	pod := n.edit(n.run("p", requesting("cpu: 1m")), requesting("cpu: 2m"))
+	n.actuate(pod)
+	n.expectConditions(pod, "")
+	if got := n.status(pod).ContainerStatuses[0].Resources.Requests.Cpu().String(); got != "2m" {
+		t.Errorf("the status shows %s", got)
+	}
+}
+
+func TestMemoryLimitStaysAboveUsage(t *testing.T) {
+	n := newNode(t, "")
+	pod := n.edit(n.run("p", limited("memory: 100Mi")), limited("memory: 10Mi"))
+	use := func(bytes int64) {
+		n.state.Lock()
+		defer n.state.Unlock()
+		n.memoryUsed = bytes
+	}
+	use(20 << 20)
+	if err := n.Actuate(t.Context(), pod.UID, ""); err == nil || len(n.takeStory()) > 0 {
+		t.Errorf("the limit was lowered: %v", err)
+	}
+	n.expectConditions(pod, "PodResizeInProgress Error")
+	use(1 << 20)
+	n.actuate(pod, "p.c 10Mi", "pod 10Mi")
+	n.expectConditions(pod, "")
+}
+
+func TestResizePolicyAsksForARestart(t *testing.T) {
+	const spec = "containers: [{name: c, resizePolicy: [{resourceName: memory, restartPolicy: RestartContainer}], resources: {limits: {memory: %s}}}]"
+	n := newNode(t, "")
+	pod := n.edit(n.run("p", fmt.Sprintf(spec, "100Mi")), fmt.Sprintf(spec, "50Mi"))
+	if got := n.Resizing(pod.UID); !slices.Equal(got.Restart, []string{"p.c"}) || got.Due {
+		t.Errorf("got %+v", got)
+	}
+	n.end(pod, "c")
+	if got := n.start(pod, "c").Linux.Resources.MemoryLimitInBytes; got != 50<<20 {
+		t.Errorf("the next container has %d bytes", got)
+	}
+	n.actuate(pod, "pod 50Mi")
+	n.expectConditions(pod, "")
+}
+
+func TestDeferredResizeHoldsItsOldShareUntilThereIsRoom(t *testing.T) {
+	n := newNode(t, "")
+	neighbour := n.run("neighbour", requesting("cpu: 4"))
+	pod := n.edit(n.run("p", requesting("cpu: 1")), requesting("cpu: 6"))
+	n.expectConditions(pod, "PodResizePending Deferred")
+
+	pod.Status = *n.status(pod)
+	n.restart("", pod, neighbour) // Adopted first, it must not take the neighbour's share.
+	n.expectConditions(pod, "PodResizePending Deferred")
+	n.SourcesReady()
+	filler := n.run("filler", requesting("cpu: 3"))
+	n.remove(filler)
+	n.expectConditions(pod, "PodResizePending Deferred")
+	n.remove(neighbour)
+	n.expectConditions(pod, "PodResizeInProgress")
+	if err := n.Admit(filler, nil); reason(err) != "OutOfcpu" {
+		t.Errorf("a later pod: %v", err)
+	}
+}
+
+func TestInfeasibleResizeChangesNothing(t *testing.T) {
+	for _, tc := range []struct{ config, from, to string }{
+		{"", requesting("cpu: 1, memory: 1Mi"), requesting("cpu: 9, memory: 2Mi")},
+		{static, limited("cpu: 500m, memory: 1Mi"), limited("cpu: 600m, memory: 1Mi")},
+		{aligned, limited("cpu: 1, memory: 1Mi"), limited("cpu: 1, memory: 2Mi")},
+	} {
+		n := newNode(t, tc.config)
+		pod := n.edit(n.run("p", tc.from), tc.to)
+		n.expectConditions(pod, "PodResizePending Infeasible")
+		if got := n.Update(pod).Spec.Containers[0].Resources.Requests.Memory().String(); got != "1Mi" || n.Resizing(pod.UID).Due {
+			t.Errorf("%s: the pod was allocated %s", tc.to, got)
+		}
+		n.expectConditions(n.edit(pod, tc.from), "")
+	}
+}
