@@ -11,7 +11,8 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials/insecure"
+
+	"deckhand/internal/unixgrpc"
 )
 
 // maxMessage leaves room for plugins that list memory as many small devices.
@@ -19,11 +20,7 @@ const maxMessage = 16 << 20
 
 // Dial returns a connection that is made on first use, and again after a loss.
 func Dial(socket string) (*grpc.ClientConn, error) {
-	return grpc.NewClient("passthrough:///localhost", // The path stays out of the URL, where it would be parsed.
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", socket)
-		}),
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
+	return unixgrpc.Client(socket,
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 2, MaxDelay: 5 * time.Second},
 			MinConnectTimeout: 10 * time.Second,
