@@ -1,0 +1,51 @@
+package lab
+
+import (
+	"fmt"
+	"os"
+)
+
+const (
+	credentials = "/run/kubernetes"
+	pki         = credentials + "/pki"
+	adminConfig = credentials + "/super-admin.conf"
+)
+
+func (l *Lab) startControlPlane() {
+	l.must(os.Setenv("KUBECONFIG", adminConfig))
+	l.must(os.Setenv("KUBECACHEDIR", "/run/kubectl"))
+	l.Spawn("etcd", "--data-dir=/run/etcd")
+	l.Write("/run/kubeadm.yaml", fmt.Sprintf(`
+{apiVersion: kubeadm.k8s.io/v1beta4, kind: InitConfiguration, localAPIEndpoint: {advertiseAddress: %s}, nodeRegistration: {name: %s}}
+---
+{apiVersion: kubeadm.k8s.io/v1beta4, kind: ClusterConfiguration, certificatesDir: %s, encryptionAlgorithm: ECDSA-P256, kubernetesVersion: %s}
+`, NodeIP, NodeName, pki, l.Do("kubeadm", "version", "--output=short")))
+	l.Do("kubeadm", "init", "phase", "certs", "all", "--config=/run/kubeadm.yaml")
+	l.Do("kubeadm", "init", "phase", "kubeconfig", "all", "--config=/run/kubeadm.yaml", "--kubeconfig-dir="+credentials)
+
+	l.APIServer = l.Spawn("kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--advertise-address="+NodeIP,
+		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--allow-privileged",
+		"--client-ca-file="+pki+"/ca.crt", "--tls-cert-file="+pki+"/apiserver.crt", "--tls-private-key-file="+pki+"/apiserver.key",
+		"--kubelet-client-certificate="+pki+"/apiserver-kubelet-client.crt", "--kubelet-client-key="+pki+"/apiserver-kubelet-client.key",
+		"--kubelet-preferred-address-types=InternalIP", "--service-cluster-ip-range=10.96.0.0/16",
+		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file="+pki+"/sa.pub",
+		"--service-account-signing-key-file="+pki+"/sa.key")
+	l.UntilSucceeds("kubectl", "get", "--raw=/readyz")
+	l.Kubectl("create", "clusterrolebinding", "apiserver", "--clusterrole=system:kubelet-api-admin", "--user=kube-apiserver-kubelet-client")
+	l.Spawn("kube-controller-manager", "--kubeconfig="+adminConfig, "--leader-elect=false", "--secure-port=0",
+		"--root-ca-file="+pki+"/ca.crt", "--service-account-private-key-file="+pki+"/sa.key", "--flex-volume-plugin-dir=/run/flex")
+	l.UntilSucceeds("kubectl", "get", "serviceaccount/default", "configmap/kube-root-ca.crt")
+}
+
+// Kubectl runs kubectl as the cluster's administrator.
+func (l *Lab) Kubectl(args ...string) string {
+	l.t.Helper()
+	return l.Do(append([]string{"kubectl"}, args...)...)
+}
+
+// Apply creates or updates the objects of a manifest in the cluster.
+func (l *Lab) Apply(manifest string) {
+	l.t.Helper()
+	l.Write("/run/apply.yaml", manifest)
+	l.Kubectl("apply", "--filename=/run/apply.yaml")
+}

@@ -1,0 +1,151 @@
+// Package lab runs a test against the real agent, a real containerd and, if it
+// asks, a real control plane, all on a throw-away host of its own.
+//
+// It needs root, bin/deckhand, and the programs that the script "install"
+// provides or names. A missing one fails the test.
+package lab
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+)
+
+const (
+	// NodeName and NodeIP are those of the throw-away host.
+	NodeName = "node"
+	NodeIP   = "10.99.0.1"
+	// RootDir is the agent's root folder.
+	RootDir = "/var/lib/kubelet"
+	// Image holds busybox, and runs until it is told to stop.
+	Image = "lab.test/busybox:1"
+
+	insideVariable = "DECKHAND_LAB_TEST"
+	patience       = 90 * time.Second
+)
+
+// Options describe a lab.
+type Options struct {
+	// Cluster starts etcd, the API server and the controller manager. There is
+	// no scheduler: pods name their node.
+	Cluster bool
+	// Config holds further lines for the agent's KubeletConfiguration.
+	Config string
+}
+
+// A Lab is one running node. Its methods fail the test on any error.
+type Lab struct {
+	// Dir is a folder for the test's own files.
+	Dir               string
+	Agent, Containerd *Daemon
+	APIServer         *Daemon // nil without a cluster
+
+	t *testing.T
+}
+
+// Run starts the calling test again in new namespaces, and there calls body
+// once the node is ready. So it must be all that the test does, after an
+// optional t.Parallel.
+func Run(t *testing.T, options Options, body func(*Lab)) {
+	t.Helper()
+	if os.Getenv(insideVariable) != t.Name() {
+		isolate(t)
+		return
+	}
+	l := &Lab{t: t, Dir: "/var/lib/lab"}
+	l.must(os.Mkdir(l.Dir, 0o750))
+	l.startContainerd()
+	if options.Cluster {
+		l.startControlPlane()
+	}
+	l.startAgent(options)
+	body(l)
+}
+
+func checkout() string {
+	_, file, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(file), "..", "..")
+}
+
+func isolate(t *testing.T) {
+	t.Helper()
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	only := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+	cmd := exec.CommandContext(t.Context(), filepath.Join(checkout(), "test/lab/isolate"), self, "-test.v", "-test.timeout=8m", "-test.run="+only)
+	bin := filepath.Join(checkout(), "bin")
+	// The lab's network has no way out, so a proxy could only get in the way.
+	cmd.Env = append(os.Environ(), insideVariable+"="+t.Name(), "NO_PROXY=*", "no_proxy=*",
+		"PATH="+strings.Join([]string{bin, bin + "/tools", bin + "/tools/kubernetes/bin", os.Getenv("PATH")}, ":"))
+	output, err := cmd.CombinedOutput()
+	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()+" ") {
+		t.Fatalf("in the lab: %v\n%s", err, output)
+	}
+	t.Logf("%s", output)
+}
+
+func (l *Lab) must(err error) {
+	l.t.Helper()
+	if err != nil {
+		l.t.Fatal(err)
+	}
+}
+
+// Write replaces a file in one step, making its folder.
+func (l *Lab) Write(path, text string) {
+	l.t.Helper()
+	hidden := filepath.Join(filepath.Dir(path), "."+filepath.Base(path))
+	l.must(os.MkdirAll(filepath.Dir(path), 0o750))
+	l.must(os.WriteFile(hidden, []byte(text), 0o600))
+	l.must(os.Rename(hidden, path))
+}
+
+// Try runs a program, and returns its trimmed output. An error holds what it complained of.
+func (l *Lab) Try(argv ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(l.t.Context(), patience)
+	defer cancel()
+	var complaints strings.Builder
+	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	cmd.Stderr = &complaints
+	output, err := cmd.Output()
+	if err != nil {
+		err = fmt.Errorf("%s: %w: %s", strings.Join(argv, " "), err, &complaints)
+	}
+	return strings.TrimSpace(string(output)), err
+}
+
+// Do runs a program that must succeed, and returns its trimmed output.
+func (l *Lab) Do(argv ...string) string {
+	l.t.Helper()
+	output, err := l.Try(argv...)
+	l.must(err)
+	return output
+}
+
+// Until waits for a condition, which what describes.
+func (l *Lab) Until(what string, holds func() bool) {
+	l.t.Helper()
+	for began := time.Now(); !holds(); time.Sleep(100 * time.Millisecond) {
+		if time.Since(began) > patience {
+			l.t.Fatalf("waited %v in vain for %s", patience, what)
+		}
+	}
+}
+
+// UntilSucceeds waits for a program to succeed.
+func (l *Lab) UntilSucceeds(argv ...string) {
+	l.t.Helper()
+	l.Until(strings.Join(argv, " "), func() bool {
+		_, err := l.Try(argv...)
+		return err == nil
+	})
+}
