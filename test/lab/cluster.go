@@ -14,11 +14,18 @@ const (
 func (l *Lab) startControlPlane() {
 	l.must(os.Setenv("KUBECONFIG", adminConfig))
 	l.must(os.Setenv("KUBECACHEDIR", "/run/kubectl"))
-	l.Spawn("etcd", "--data-dir=/run/etcd")
+	l.Spawn("etcd", "--data-dir=/run/etcd", "--log-level=error")
 	l.Write("/run/kubeadm.yaml", fmt.Sprintf(`
-{apiVersion: kubeadm.k8s.io/v1beta4, kind: InitConfiguration, localAPIEndpoint: {advertiseAddress: %s}, nodeRegistration: {name: %s}}
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: InitConfiguration
+localAPIEndpoint: {advertiseAddress: %s}
+nodeRegistration: {name: %s}
 ---
-{apiVersion: kubeadm.k8s.io/v1beta4, kind: ClusterConfiguration, certificatesDir: %s, encryptionAlgorithm: ECDSA-P256, kubernetesVersion: %s}
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: ClusterConfiguration
+certificatesDir: %s
+encryptionAlgorithm: ECDSA-P256
+kubernetesVersion: %s
 `, NodeIP, NodeName, pki, l.Do("kubeadm", "version", "--output=short")))
 	l.Do("kubeadm", "init", "phase", "certs", "all", "--config=/run/kubeadm.yaml")
 	l.Do("kubeadm", "init", "phase", "kubeconfig", "all", "--config=/run/kubeadm.yaml", "--kubeconfig-dir="+credentials)
@@ -46,6 +53,6 @@ func (l *Lab) Kubectl(args ...string) string {
 // Apply creates or updates the objects of a manifest in the cluster.
 func (l *Lab) Apply(manifest string) {
 	l.t.Helper()
-	l.Write("/run/apply.yaml", manifest)
+	l.Write("/run/apply.yaml", "# YAML, even if it starts with a brace.\n"+manifest)
 	l.Kubectl("apply", "--filename=/run/apply.yaml")
 }

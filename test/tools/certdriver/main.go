@@ -13,6 +13,7 @@ import (
 	"errors"
 	"log"
 	"os"
+	"strings"
 
 	"github.com/cert-manager/cert-manager/pkg/client/clientset/versioned/fake"
 	"github.com/cert-manager/csi-lib/driver"
@@ -46,7 +47,11 @@ func main() {
 
 func run(name, socket, dir string) error {
 	logger := klog.Background()
-	files, err := storage.NewFilesystem(logger, dir)
+	// The library reads through an io/fs rooted at /, which takes no leading slash.
+	if err := os.Chdir("/"); err != nil {
+		return err
+	}
+	files, err := storage.NewFilesystem(logger, strings.TrimPrefix(dir, "/"))
 	if err != nil {
 		return err
 	}
