@@ -38,7 +38,8 @@ func testLife(t *testing.T, tree *Tree) {
 	if !tree.V2() || tree.systemd != nil || !rootHasProcesses(t, tree) {
 		must(tree.Delegate(parent))
 		for _, mebibytes := range []int64{64, 32} {
-			must(tree.Ensure(t.Context(), pod, Limits{CPUShares: 512, CPUQuota: 50_000, CPUPeriod: 100_000, Memory: mebibytes << 20, PIDs: 9}))
+			must(tree.Ensure(t.Context(), pod, Limits{CPUShares: 512, CPUQuota: 50_000, CPUPeriod: 100_000, Memory: mebibytes << 20}))
+			must(tree.Limit(t.Context(), tree.Path(pod), Limits{PIDs: 9}))
 			if tree.systemd != nil {
 				must(exec.CommandContext(t.Context(), "systemctl", "daemon-reload").Run())
 			}
