@@ -53,6 +53,19 @@ func (m *Manager) loadContainers(ctx context.Context) error {
 	return nil
 }
 
+// loadSandboxes notes which pods have kept their sandbox, and so their devices'
+// set-up. If the runtime cannot tell, plugins are merely asked again.
+func (m *Manager) loadSandboxes(ctx context.Context) {
+	list, _ := m.options.Runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{})
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, sandbox := range list.GetItems() {
+		if e := m.pods[types.UID(sandbox.Metadata.GetUid())]; e != nil && sandbox.State == cri.PodSandboxState_SANDBOX_READY {
+			e.sandboxed = true
+		}
+	}
+}
+
 // observe notes a container that was made before this run, and what its stamp
 // says that it holds. The lock is held.
 func (m *Manager) observe(e *entry, seen Container) *container {
@@ -107,7 +120,7 @@ func (m *Manager) Adopt(pod *v1.Pod, running []Container) {
 		m.observe(e, seen).started = true
 	}
 	e.set(pod, e.recallSizes(pod))
-	e.cold, e.strayClaims = len(running) == 0, stray
+	e.cold, e.strayClaims = len(running) == 0 && !e.sandboxed, stray
 
 	var grants ledger.Grants
 	for c := range qos.Containers(pod) {
@@ -117,7 +130,7 @@ func (m *Manager) Adopt(pod *v1.Pod, running []Container) {
 	}
 	m.ledger.Put(pod.UID, grants)
 	e.initDone = slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool { return e.containers[c.Name] != nil })
-	if !e.cold && !e.resize.happened {
+	if len(running) > 0 && !e.resize.happened {
 		limits := m.podLimits(e)
 		e.limits = &limits
 	}

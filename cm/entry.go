@@ -34,8 +34,9 @@ type entry struct {
 	// admitted is when the pod was, and is zero once it can no longer be rejected.
 	admitted time.Time
 	// cold marks a pod that was adopted with nothing running, as after a reboot.
-	cold     bool
-	initDone bool
+	// A pod whose containers are only between two runs is sandboxed instead.
+	cold, sandboxed bool
+	initDone        bool
 	// strayClaims marks a running pod whose claims have no record yet.
 	strayClaims bool
 	limits      *cgroup.Limits // of its cgroup; nil if it has none, or they are unknown

@@ -58,6 +58,7 @@ import (
 // have deadlines of their own.
 type Runtime interface {
 	RuntimeConfig(context.Context, *cri.RuntimeConfigRequest, ...grpc.CallOption) (*cri.RuntimeConfigResponse, error)
+	ListPodSandbox(context.Context, *cri.ListPodSandboxRequest, ...grpc.CallOption) (*cri.ListPodSandboxResponse, error)
 	ListContainers(context.Context, *cri.ListContainersRequest, ...grpc.CallOption) (*cri.ListContainersResponse, error)
 	ContainerStatus(context.Context, *cri.ContainerStatusRequest, ...grpc.CallOption) (*cri.ContainerStatusResponse, error)
 	UpdateContainerResources(context.Context, *cri.UpdateContainerResourcesRequest, ...grpc.CallOption) (*cri.UpdateContainerResourcesResponse, error)
@@ -186,6 +187,9 @@ func (m *Manager) Start(ctx context.Context) error {
 	m.mu.Lock()
 	held := m.ledger.Resources()
 	m.mu.Unlock()
+	if len(held) > 0 {
+		m.loadSandboxes(ctx)
+	}
 	if err := m.devices.Start(ctx, held); err != nil {
 		return fmt.Errorf("listen for device plugins: %w", err)
 	}

@@ -41,6 +41,7 @@ type testNode struct {
 
 	state      sync.Mutex
 	containers map[string]*cri.ContainerConfig // by id, which is POD.CONTAINER
+	sandboxes  []*cri.PodSandbox
 	memoryUsed int64
 	story      []string // updates of containers and of pods' cgroups
 }
@@ -210,6 +211,10 @@ type fakeRuntime struct {
 
 func (fakeRuntime) RuntimeConfig(context.Context, *cri.RuntimeConfigRequest, ...grpc.CallOption) (*cri.RuntimeConfigResponse, error) {
 	return &cri.RuntimeConfigResponse{}, nil
+}
+
+func (r fakeRuntime) ListPodSandbox(context.Context, *cri.ListPodSandboxRequest, ...grpc.CallOption) (*cri.ListPodSandboxResponse, error) {
+	return &cri.ListPodSandboxResponse{Items: r.node.sandboxes}, nil
 }
 
 func (r fakeRuntime) ListContainers(context.Context, *cri.ListContainersRequest, ...grpc.CallOption) (*cri.ListContainersResponse, error) {

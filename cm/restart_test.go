@@ -76,7 +76,6 @@ func TestHoldingsOutliveARestartBeforeTheirPodIsKnown(t *testing.T) {
 	for _, records := range []string{"kept", "emptied"} {
 		t.Run(records, func(t *testing.T) {
 			n := newNode(t, aligned)
-			n.plug("example.com/gpu", nil, "1-a", "1-b").stop()
 			n.plug("example.com/gpu", nil, "1-a", "1-b")
 			const limits = "cpu: 2, memory: 64Mi, example.com/gpu: 1"
 			old := n.run("old", limited(limits))
@@ -165,6 +164,19 @@ func TestAfterARebootAPodWaitsForItsPlugin(t *testing.T) {
 	must(t, n.Prepare(t.Context(), pod, func(string) {}))
 	if !slices.Equal(p.calls(), []string{"0-b"}) {
 		t.Errorf("Allocate calls %q", p.calls())
+	}
+}
+
+func TestCrashingContainerNeedsNoPluginAfterARestart(t *testing.T) {
+	n := newNode(t, "")
+	n.plug("example.com/gpu", nil, "0-a")
+	pod := n.run("p", limited("example.com/gpu: 1"))
+	n.end(pod, "c")
+	n.sandboxes = []*cri.PodSandbox{{Metadata: &cri.PodSandboxMetadata{Uid: "p"}, State: cri.PodSandboxState_SANDBOX_READY}}
+	n.restart("", pod)
+	must(t, n.Prepare(t.Context(), pod, func(cause string) { t.Fatal("it waits: ", cause) }))
+	if env := n.start(pod, "c").Envs; string(env[0].Value) != "0-a" {
+		t.Errorf("got %v", env)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/klog/v2"
 	api "k8s.io/kubelet/pkg/apis/dra/v1"
 
@@ -183,7 +184,7 @@ func (m *Manager) wipe(ctx context.Context, name string) {
 func (m *Manager) wipeAbsent(ctx context.Context) {
 	for retry := new(wake.Backoff); ; {
 		names, err := m.options.API.SliceDrivers(ctx)
-		if err == nil {
+		if err == nil || apierrors.IsNotFound(err) { // A cluster can have DRA turned off.
 			m.mu.Lock()
 			defer m.mu.Unlock()
 			for _, name := range names {
