@@ -38,7 +38,7 @@ func (a *agent) folders() worker.Folders {
 
 func (a *agent) makeLogFolders() error {
 	f := a.folders()
-	return errors.Join(os.MkdirAll(f.LogsDir, 0o755), os.MkdirAll(f.LogLinksDir, 0o755)) //nolint:gosec // Log shippers read them.
+	return errors.Join(os.MkdirAll(f.LogsDir, 0o755), os.MkdirAll(f.LogLinksDir, 0o755)) // Log shippers read them.
 }
 
 func (a *agent) wirePods() error {
@@ -58,7 +58,7 @@ func (a *agent) wirePods() error {
 		Records: worker.Records{Dir: filepath.Join(a.recordsDir(), "pods"), BootID: a.bootID},
 		Spec: &crispec.Node{
 			ClusterDNS: cfg.ClusterDNS, ClusterDomain: cfg.ClusterDomain, AlsoMasked: thermal,
-			SeccompDir: filepath.Join(cfg.RootDir, "seccomp"), SeccompDefault: *cfg.SeccompDefault,
+			SeccompDir: filepath.Join(cfg.RootDir, "seccomp"), SeccompDefault: *cfg.SeccompDefault, UnconfinedSandboxes: !cfg.ConfineSandboxes,
 		},
 		Runtime: a.runtime, Tracker: a.tracker, Resources: a.resources, Volumes: a.volumes, Objects: a.objects,
 		Node: nodeFacts{a}, Status: a.status, Images: puller, Services: a.services, Logs: a.rotator, Events: events,

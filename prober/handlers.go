@@ -132,7 +132,7 @@ func (w *watch) byGRPC(action *v1.GRPCAction) (attempt, error) {
 	address, err := httpget.Address("", w.PodIP, intstr.FromInt32(action.Port), w.Container)
 	security := insecure.NewCredentials()
 	if ptr.Deref(action.Mode, "") == v1.GRPCProbeModeTLS {
-		security = credentials.NewTLS(&tls.Config{InsecureSkipVerify: true}) //nolint:gosec // The Pod API says that no certificate is checked.
+		security = credentials.NewTLS(&tls.Config{InsecureSkipVerify: true}) // The Pod API says that no certificate is checked.
 	}
 	return func(ctx context.Context) result {
 		conn, err := grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(security), grpc.WithUserAgent(userAgent),

@@ -94,7 +94,7 @@ func New(action *v1.HTTPGetAction, c *v1.Container, podIP, userAgent string) (*R
 	return &Request{request, http.Client{CheckRedirect: stayOnHost, Transport: &http.Transport{
 		DialContext: Dial, Protocols: &protocols,
 		DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaders,
-		TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, //nolint:gosec // The Pod API says that no certificate is checked.
+		TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, // The Pod API says that no certificate is checked.
 	}}}, nil
 }
 

@@ -48,6 +48,8 @@ type Config struct {
 	MachineIDFiles       []string `flag:"machine-id-file"`
 	BootIDFiles          []string `flag:"boot-id-file"`
 
+	ConfineSandboxes bool `flag:"confine-sandboxes"`
+	TuneKernel       bool `flag:"tune-kernel"`
 	// ContainerLogLinksDir is where log shippers find a link to each container's log.
 	ContainerLogLinksDir string `flag:"container-log-links-dir"`
 	// ContainerdNamespace is where containerd keeps what CRI makes.

@@ -11,7 +11,7 @@ import (
 // its default.
 const honouredGates = `
 	AllowDNSOnlyNodeCSR ContainerCheckpoint KubeletFineGrainedAuthz PodLogsQuerySplitStreams
-	KubeletCrashLoopBackOffMax RotateKubeletServerCertificate
+	KubeletCrashLoopBackOffMax RotateKubeletServerCertificate ReduceDefaultCrashLoopBackOffDecay
 	DisableCPUQuotaWithExclusiveCPUs InPlacePodVerticalScaling MemoryQoS QOSReserved ResourceHealthStatus
 	CustomCPUCFSQuotaPeriod`
 

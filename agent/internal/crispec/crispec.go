@@ -24,6 +24,8 @@ type Node struct {
 	ClusterDomain  string
 	SeccompDir     string // of Localhost profiles
 	SeccompDefault bool
+	// UnconfinedSandboxes is for a runtime that cannot apply any seccomp profile.
+	UnconfinedSandboxes bool
 	// AlsoMasked are paths of this machine to mask, beyond the fixed ones.
 	AlsoMasked []string
 }
@@ -54,7 +56,7 @@ func (n *Node) Sandbox(pod Pod, attempt uint32) (*cri.PodSandboxConfig, []podsta
 		Annotations:  map[string]string{},
 		Linux: &cri.LinuxPodSandboxConfig{
 			CgroupParent: pod.CgroupParent, Resources: pod.Resources, Overhead: pod.Overhead,
-			SecurityContext: sandboxSecurity(pod), Sysctls: map[string]string{},
+			SecurityContext: n.sandboxSecurity(pod), Sysctls: map[string]string{},
 		},
 	}
 	maps.Copy(config.Labels, pod.Labels)

@@ -23,7 +23,7 @@ func ownSecurity(c *v1.Container) *v1.SecurityContext {
 	return cmp.Or(c.SecurityContext, &v1.SecurityContext{})
 }
 
-func sandboxSecurity(pod Pod) *cri.LinuxSandboxSecurityContext {
+func (n *Node) sandboxSecurity(pod Pod) *cri.LinuxSandboxSecurityContext {
 	shared := podSecurity(pod.Pod)
 	security := &cri.LinuxSandboxSecurityContext{
 		NamespaceOptions: namespaces(pod),
@@ -31,6 +31,9 @@ func sandboxSecurity(pod Pod) *cri.LinuxSandboxSecurityContext {
 		RunAsUser:        optional(shared.RunAsUser),
 		// The sandbox needs no more, and a pod's own profile need not allow what it does.
 		Seccomp: &cri.SecurityProfile{ProfileType: cri.SecurityProfile_RuntimeDefault},
+	}
+	if n.UnconfinedSandboxes {
+		security.Seccomp.ProfileType = cri.SecurityProfile_Unconfined
 	}
 	if shared.RunAsUser != nil { // Runtimes refuse a group without a user.
 		security.RunAsGroup = optional(shared.RunAsGroup)

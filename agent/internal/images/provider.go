@@ -141,7 +141,7 @@ func (p *Provider) provide(ctx context.Context, pod *v1.Pod, repository string) 
 		p.cache[cacheKey{scope, identity}] = cached{ring, time.Now().Add(ptr.Deref(response.CacheDuration, *p.config.DefaultCacheDuration).Duration)}
 		return ring, nil
 	})
-	return ring.(keyring), err //nolint:forcetypeassert // The function above returns nothing else.
+	return ring.(keyring), err // The function above returns nothing else.
 }
 
 func (p *Provider) recall(identity string, scopes ...string) (keyring, bool) {

@@ -68,6 +68,9 @@ func Parse(name string, data []byte, standalone bool) (*Manifest, error) {
 
 func syntaxError(name string, err error) error {
 	message := strings.TrimPrefix(err.Error(), "yaml: ")
+	if strings.HasPrefix(message, "unknown anchor") { // The rest may be a password that begins with *.
+		message = "a value begins with * but names no anchor; put it in quotes"
+	}
 	if located, has := strings.CutPrefix(message, "line "); has {
 		return fmt.Errorf("%s:%s; correct the YAML there or just above", name, located)
 	}

@@ -18,7 +18,7 @@ import (
 // state belongs to [Set.Run], so it needs no lock.
 type state struct {
 	*Set
-	ctx      context.Context //nolint:containedctx // It is Run's, and state lives no longer than Run.
+	ctx      context.Context // It is Run's, and state lives no longer than Run.
 	children sync.WaitGroup
 
 	entries map[types.UID]*entry

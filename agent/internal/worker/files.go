@@ -37,7 +37,7 @@ func (f Folders) makePodDir(uid types.UID) error { return os.MkdirAll(f.podDir(u
 // addOwnFiles makes and mounts a container's hosts file and termination log,
 // and makes the folder of its logs.
 func (t *task) addOwnFiles(c *v1.Container, config *api.ContainerConfig) error {
-	if err := os.MkdirAll(filepath.Join(podstate.LogDir(t.LogsDir, t.pod), c.Name), 0o755); err != nil { //nolint:gosec // Log shippers read it.
+	if err := os.MkdirAll(filepath.Join(podstate.LogDir(t.LogsDir, t.pod), c.Name), 0o755); err != nil { // Log shippers read it.
 		return err
 	}
 	if !slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return filepath.Clean(m.MountPath) == "/etc/hosts" }) {
@@ -50,12 +50,12 @@ func (t *task) addOwnFiles(c *v1.Container, config *api.ContainerConfig) error {
 	if c.TerminationMessagePath == "" {
 		return nil
 	}
-	message := filepath.Join(t.podDir(t.pod.UID), "containers", c.Name, fmt.Sprintf("%08x", rand.Uint32())) //nolint:gosec // It need only differ.
+	message := filepath.Join(t.podDir(t.pod.UID), "containers", c.Name, fmt.Sprintf("%08x", rand.Uint32())) // It need only differ.
 	if err := os.MkdirAll(filepath.Dir(message), 0o750); err != nil {
 		return err
 	}
 	config.Mounts = append(config.Mounts, &api.Mount{ContainerPath: c.TerminationMessagePath, HostPath: message, SelinuxRelabel: true})
-	return errors.Join(os.WriteFile(message, nil, 0o600), os.Chmod(message, 0o666)) //nolint:gosec // Any user of the container may write it.
+	return errors.Join(os.WriteFile(message, nil, 0o600), os.Chmod(message, 0o666)) // Any user of the container may write it.
 }
 
 // removeUnusedMessageFile follows a failed creation, unless that may yet succeed.
@@ -83,7 +83,7 @@ func (t *task) writeHosts() (path string, err error) {
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, content) {
 		return path, nil
 	}
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o644) //nolint:gosec // Any user of the container reads it.
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o644) // Any user of the container reads it.
 	if err != nil {
 		return "", err
 	}

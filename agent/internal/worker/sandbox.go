@@ -71,7 +71,7 @@ func (t *task) makeSandbox(ctx context.Context) error {
 	for _, warning := range spec.warnings {
 		t.Events.Event(t.pod, v1.EventTypeWarning, warning.Reason, warning.Message)
 	}
-	if err := os.MkdirAll(spec.pod.LogDir, 0o755); err != nil { //nolint:gosec // Log shippers read it.
+	if err := os.MkdirAll(spec.pod.LogDir, 0o755); err != nil { // Log shippers read it.
 		return err
 	}
 	call, done := t.shield()

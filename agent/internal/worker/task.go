@@ -29,7 +29,7 @@ const (
 type task struct {
 	*Parts
 	podstate.Action
-	agent   context.Context //nolint:containedctx // It ends when the agent exits, unlike the action's own.
+	agent   context.Context // It ends when the agent exits, unlike the action's own.
 	pod     *v1.Pod
 	origin  podstate.Origin
 	seen    podstate.Observation

@@ -150,7 +150,7 @@ type state struct {
 	plan.Input
 	*Worker
 	parts    *Parts
-	ctx      context.Context //nolint:containedctx // It is Run's, and state lives no longer than Run.
+	ctx      context.Context // It is Run's, and state lives no longer than Run.
 	children sync.WaitGroup
 
 	spec    *v1.Pod // as its source has it; Input.Pod has the allocated resources

@@ -1,0 +1,161 @@
+package crispec
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"sigs.k8s.io/yaml"
+
+	"deckhand/agent/internal/podstate"
+)
+
+func podFrom(t *testing.T, spec string) *v1.Pod {
+	t.Helper()
+	pod := &v1.Pod{}
+	pod.Namespace, pod.Name, pod.UID = "shop", "web", "uid"
+	if err := yaml.UnmarshalStrict([]byte(spec), &pod.Spec); err != nil {
+		t.Fatal(err)
+	}
+	return pod
+}
+
+var node = &Node{ClusterDNS: []string{"10.96.0.10"}, ClusterDomain: "cluster.local", SeccompDir: "/seccomp"}
+
+func TestDNS(t *testing.T) {
+	const file = "# note\r\nnameserver 192.0.2.1\r\nsearch old\nsearch corp. lab\noptions timeout:2 rotate\n"
+	for spec, want := range map[string]string{
+		"dnsPolicy: ClusterFirst":                                                                         "[10.96.0.10] [shop.svc.cluster.local svc.cluster.local cluster.local corp lab] [ndots:5] 0",
+		"{dnsPolicy: ClusterFirst, hostNetwork: true}":                                                    "[192.0.2.1] [corp lab] [timeout:2 rotate] 0",
+		"{dnsPolicy: None, dnsConfig: {nameservers: ['::1']}}":                                            "[::1] [] [] 0",
+		"{dnsPolicy: Default, dnsConfig: {searches: [lab, own], options: [{name: timeout, value: '7'}]}}": "[192.0.2.1] [corp lab own] [rotate timeout:7] 0",
+		"{dnsPolicy: Default, dnsConfig: {nameservers: [192.0.2.2, 192.0.2.3, 192.0.2.4]}}":               "[192.0.2.1 192.0.2.2 192.0.2.3] [corp lab] [timeout:2 rotate] 1",
+	} {
+		dns, warnings := node.dns(Pod{Pod: podFrom(t, spec), ResolvConf: []byte(file)})
+		if got := fmt.Sprint(dns.GetServers(), dns.GetSearches(), dns.GetOptions(), len(warnings)); got != want {
+			t.Errorf("%s\n got %s\nwant %s", spec, got, want)
+		}
+	}
+}
+
+func TestHostnames(t *testing.T) {
+	for spec, want := range map[string]string{
+		"{}":                             "web; web",
+		"{hostname: db, subdomain: sub}": "db; db.sub.shop.svc.cluster.local\tdb",
+		"{subdomain: sub, setHostnameAsFQDN: true}":  "web.sub.shop.svc.cluster.local; web.sub.shop.svc.cluster.local\tweb",
+		"{subdomain: sub, hostnameOverride: a.test}": "a.test; a.test",
+	} {
+		pod := podFrom(t, spec)
+		name, err := node.kernelHostname(pod)
+		_, line, _ := strings.Cut(string(node.Hosts(pod, []string{"10.0.0.2"}, nil)), "10.0.0.2\t")
+		if got := name + "; " + strings.TrimSpace(line); err != nil || got != want {
+			t.Errorf("%s: %q, %v; want %q", spec, got, err, want)
+		}
+	}
+	if _, err := node.kernelHostname(podFrom(t, "{setHostnameAsFQDN: true, subdomain: "+strings.Repeat("s", 50)+"}")); err == nil {
+		t.Error("a name too long for the kernel was accepted")
+	}
+}
+
+func TestEnv(t *testing.T) {
+	absent := apierrors.NewNotFound(v1.Resource("objects"), "none")
+	service := &v1.Service{Spec: v1.ServiceSpec{ClusterIP: "fd00::9", Ports: []v1.ServicePort{{Port: 53, Protocol: v1.ProtocolUDP}}}}
+	service.Name = "my-dns"
+	sources := EnvSources{
+		Services: []*v1.Service{service},
+		ConfigMap: func(name string) (*v1.ConfigMap, error) {
+			if name == "forbidden" {
+				return nil, apierrors.NewForbidden(v1.Resource("configmaps"), name, absent)
+			}
+			return &v1.ConfigMap{Data: map[string]string{"A": "$(raw)", "NUL": "hunter\x002"}}, nil
+		},
+		Secret: func(string) (*v1.Secret, error) { return nil, absent },
+		File: func(string, string) ([]byte, error) {
+			return []byte("# note\r\n\r\nK='a=b\r\nc' # why\r\nK=later\r\n"), nil
+		},
+	}
+	for container, want := range map[string]string{
+		"env: [{name: B, value: b}, {name: X, value: '$(B)$(C)'}, {name: C, value: c}]":                 "b$(C)",
+		"env: [{name: X, value: '$(MY_DNS_PORT)'}]":                                                     "udp://[fd00::9]:53",
+		"env: [{name: X, valueFrom: {configMapKeyRef: {name: m, key: A}}}]":                             "$(raw)",
+		"env: [{name: X, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]":                           "web",
+		"env: [{name: X, valueFrom: {fileKeyRef: {volumeName: v, path: p, key: K}}}]":                   "a=b\nc",
+		"env: [{name: X, value: kept}, {name: X, valueFrom: {secretKeyRef: {key: k, optional: true}}}]": "kept",
+		"env: [{name: X, valueFrom: {configMapKeyRef: {name: m, key: B}}}]":                             "error: variable X: couldn't find key B in ConfigMap shop/m",
+		"envFrom: [{configMapRef: {name: forbidden, optional: true}}]":                                  `error: configmaps "forbidden" is forbidden: objects "none" not found`,
+		"envFrom: [{configMapRef: {name: m}}]":                                                          "error: variable NUL holds a NUL byte, which no environment can; mount it as a file instead",
+	} {
+		sources.Pod = podFrom(t, "containers: [{name: c, "+container+"}]")
+		env, err := sources.Resolve(&sources.Pod.Spec.Containers[0])
+		got := fmt.Sprint("error: ", err)
+		if err == nil {
+			got, _ = env.Lookup("X")
+		}
+		if got != want {
+			t.Errorf("%s\n got %q\nwant %q", container, got, want)
+		}
+	}
+}
+
+func configure(t *testing.T, spec string, image *cri.Image) (*cri.ContainerConfig, error) {
+	t.Helper()
+	pod := podFrom(t, spec)
+	c, _ := podstate.ContainerNamed(pod, "c")
+	return node.Container(Pod{Pod: pod}, Container{Container: c, Image: image, Env: &Env{}})
+}
+
+func TestRunAsNonRoot(t *testing.T) {
+	for _, tc := range []struct {
+		own     string
+		image   *cri.Image
+		allowed bool
+	}{
+		{"{}", &cri.Image{}, false},
+		{"{}", &cri.Image{Username: "app"}, false},
+		{"{}", &cri.Image{Uid: &cri.Int64Value{Value: 1 << 32}}, false},
+		{"{}", &cri.Image{Uid: &cri.Int64Value{Value: 7}}, true},
+		{"{runAsUser: 0}", &cri.Image{Uid: &cri.Int64Value{Value: 7}}, false},
+		{"{runAsUser: 7}", &cri.Image{Username: "root"}, true},
+		{"{runAsNonRoot: false}", &cri.Image{}, true},
+	} {
+		_, err := configure(t, "{securityContext: {runAsNonRoot: true}, containers: [{name: c, securityContext: "+tc.own+"}]}", tc.image)
+		if (err == nil) != tc.allowed {
+			t.Errorf("%s with image %v: %v", tc.own, tc.image, err)
+		}
+	}
+}
+
+func TestAContainersSecurityBeatsItsPods(t *testing.T) {
+	config, err := configure(t, `
+securityContext: {runAsUser: 1, runAsGroup: 2, fsGroup: 3, seccompProfile: {type: RuntimeDefault}, appArmorProfile: {type: Unconfined}}
+containers:
+- name: c
+  lifecycle: {stopSignal: SIGRTMIN+1}
+  securityContext: {runAsUser: 9, allowPrivilegeEscalation: false, procMount: Unmasked, seccompProfile: {type: Localhost, localhostProfile: a/b}}`, &cri.Image{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	s := config.GetLinux().GetSecurityContext()
+	got := fmt.Sprintln(s.GetRunAsUser().GetValue(), s.GetRunAsGroup().GetValue(), s.GetSupplementalGroups(), s.GetNoNewPrivs(), s.GetMaskedPaths(),
+		s.GetSeccomp().GetLocalhostRef(), s.GetApparmor().GetProfileType(), config.GetStopSignal())
+	if want := "9 2 [3] true [] /seccomp/a/b Unconfined SIGNAL_SIGRTMINPLUS1\n"; got != want {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestAForgottenPodIsRecoveredFromItsMarks(t *testing.T) {
+	config, err := configure(t, `{terminationGracePeriodSeconds: 7, containers: [{name: c, ports: [{containerPort: 80, hostPort: 81}],
+		lifecycle: {preStop: {exec: {command: [drain]}}}}]}`, &cri.Image{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	pod := &v1.Pod{}
+	Recover(pod, &podstate.Observation{Runs: []podstate.Run{{Name: "c", Annotations: config.GetAnnotations()}, {Name: "c"}}})
+	c := pod.Spec.Containers[0]
+	if got := fmt.Sprint(len(pod.Spec.Containers), podstate.GracePeriod(pod), c.Ports[0].HostPort, c.Lifecycle.PreStop.Exec.Command); got != "1 7s 81 [drain]" {
+		t.Error(got)
+	}
+}

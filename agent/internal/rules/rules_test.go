@@ -1,0 +1,64 @@
+package rules
+
+import (
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"sigs.k8s.io/yaml"
+)
+
+// bare is a machine whose runtime has no optional feature.
+var bare = Machine{UnsafeSysctls: []string{"kernel.msg*", "vm.*"}, Features: func() *cri.RuntimeFeatures { return nil }}
+
+func TestReasons(t *testing.T) {
+	node := &v1.Node{Spec: v1.NodeSpec{Taints: []v1.Taint{{Key: "soft", Effect: v1.TaintEffectNoSchedule}}}}
+	for spec, want := range map[string]string{
+		"{}":                   "",
+		"os: {name: windows}":  "PodOSNotSupported",
+		"nodeSelector: {a: b}": "NodeAffinity",
+		"volumes: [{name: v, gitRepo: {repository: r}}]":                                        "UnsupportedPodField",
+		"containers: [{name: c, volumeMounts: [{bindMountOptions: [noexec]}]}]":                 "UnsupportedPodField",
+		"{containers: [{name: c}], securityContext: {appArmorProfile: {type: RuntimeDefault}}}": "AppArmor",
+		"{containers: [{name: c}], securityContext: {appArmorProfile: {type: Unconfined}}}":     "",
+		"securityContext: {supplementalGroupsPolicy: Strict}":                                   "SupplementalGroupsPolicyNotSupported",
+		"securityContext: {sysctls: [{name: net/ipv4/tcp_rmem}, {name: kernel.msgmax}]}":        "",
+		"securityContext: {sysctls: [{name: net.core.somaxconn}]}":                              "SysctlForbidden",
+		"securityContext: {sysctls: [{name: vm.swappiness}]}":                                   "SysctlForbidden",
+		"{hostNetwork: true, securityContext: {sysctls: [{name: net.ipv4.tcp_rmem}]}}":          "SysctlForbidden",
+	} {
+		pod := &v1.Pod{}
+		if err := yaml.UnmarshalStrict([]byte(spec), &pod.Spec); err != nil {
+			t.Fatal(err)
+		}
+		rejection, got := bare.Check(pod), ""
+		if rejection == nil {
+			rejection = Placement(pod, node, false)
+		}
+		if rejection != nil {
+			got = rejection.Reason
+		}
+		if got != want {
+			t.Errorf("%s: %q, want %q", spec, got, want)
+		}
+	}
+	node.Spec.Taints[0].Effect = v1.TaintEffectNoExecute
+	if Placement(&v1.Pod{}, node, false) == nil || Placement(&v1.Pod{}, node, true) != nil {
+		t.Error("a NoExecute taint must refuse all pods but static ones")
+	}
+}
+
+func TestClash(t *testing.T) {
+	taken := []v1.ContainerPort{{HostPort: 80, Protocol: v1.ProtocolTCP, HostIP: "127.0.0.1"}}
+	for wanted, want := range map[v1.ContainerPort]bool{
+		{HostPort: 80, Protocol: v1.ProtocolTCP}:                      true,
+		{HostPort: 80, Protocol: v1.ProtocolTCP, HostIP: "127.0.0.1"}: true,
+		{HostPort: 80, Protocol: v1.ProtocolTCP, HostIP: "127.0.0.2"}: false,
+		{HostPort: 80, Protocol: v1.ProtocolUDP}:                      false,
+		{HostPort: 81, Protocol: v1.ProtocolTCP}:                      false,
+	} {
+		if _, got := Clash([]v1.ContainerPort{wanted}, taken); got != want {
+			t.Errorf("%+v: %t", wanted, got)
+		}
+	}
+}

@@ -1,0 +1,37 @@
+package bundled
+
+import (
+	"bytes"
+	"cmp"
+	_ "embed"
+	"os"
+	"path/filepath"
+	"strconv"
+	"text/template"
+
+	"golang.org/x/sys/unix"
+)
+
+//go:embed containerd.toml
+var configTemplate string
+
+// writeConfig writes containerd's configuration, and returns its path.
+func (r *Runtime) writeConfig() (string, error) {
+	layout, err := template.New("containerd.toml").Funcs(template.FuncMap{
+		"path": func(parts ...string) string { return strconv.Quote(filepath.Join(parts...)) },
+	}).Parse(configTemplate)
+	if err != nil {
+		return "", err
+	}
+	mayRaiseLimits, _ := unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_SYS_RESOURCE, 0, 0, 0)
+	var text bytes.Buffer
+	if err := layout.Execute(&text, struct {
+		*Runtime
+		NetworkDir, SandboxImage string
+		Restricted               bool
+	}{r, cmp.Or(r.CNIConfigDir, r.networkDir()), SandboxImage, mayRaiseLimits != 1}); err != nil {
+		return "", err
+	}
+	path := filepath.Join(r.RunDir, "containerd.toml")
+	return path, os.WriteFile(path, text.Bytes(), 0o600)
+}

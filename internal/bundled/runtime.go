@@ -1,0 +1,102 @@
+// Package bundled runs containerd as Deckhand's own runtime. It has a socket,
+// folders, a bridge and a subnet of its own, and changes no setting of the kernel.
+package bundled
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"github.com/containerd/containerd/v2/cmd/containerd/command"
+	"github.com/spf13/pflag"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	_ "github.com/containerd/containerd/v2/cmd/containerd/builtins" // containerd's plugins register themselves.
+)
+
+// SandboxImage is made from cmd/pause.
+const SandboxImage = "localhost/deckhand/pause:1"
+
+// A Runtime is the settings of one bundled containerd.
+type Runtime struct {
+	StateDir, RunDir string
+	// ProgramDir holds runc, the shim and, in cni/, the network plugins.
+	ProgramDir     string
+	ImageDirs      []string
+	Bridge, Subnet string
+	Masquerade     bool
+	CNIConfigDir   string
+	SystemdCgroups bool
+	Overrides      string
+}
+
+// AddFlags declares the settings as flags.
+func (r *Runtime) AddFlags(flags *pflag.FlagSet) {
+	self, _ := os.Executable() // Without it, the flag must be given.
+	flags.StringVar(&r.StateDir, "state-dir", "/var/lib/deckhand/runtime", "folder of images and containers")
+	flags.StringVar(&r.RunDir, "run-dir", "/run/deckhand", "folder of the socket, containerd.sock, and of what ends with a reboot")
+	flags.StringVar(&r.ProgramDir, "program-dir", filepath.Dir(self), "folder of runc, the shim and cni/")
+	flags.StringSliceVar(&r.ImageDirs, "image-dir", nil, "folders whose image archives are imported, now and when they appear")
+	flags.StringVar(&r.Bridge, "bridge", "deckhand0", "name of the pods' bridge")
+	flags.StringVar(&r.Subnet, "subnet", "10.213.0.0/24", "addresses of the pods; the first is the bridge's")
+	flags.BoolVar(&r.Masquerade, "masquerade", false, "let pods reach other machines; this turns on IP forwarding, and needs iptables or nft")
+	flags.StringVar(&r.CNIConfigDir, "cni-conf-dir", "", "use the network that this folder configures, with plugins from /opt/cni/bin too, and make no bridge")
+	flags.BoolVar(&r.SystemdCgroups, "systemd-cgroups", false, "have systemd make the cgroups")
+	flags.StringVar(&r.Overrides, "overrides", "", "pattern of TOML files to lay over containerd's configuration")
+}
+
+func (r *Runtime) socket() string { return filepath.Join(r.RunDir, "containerd.sock") }
+
+// Serve runs containerd until it gets SIGTERM. Containers outlive it. Once the
+// image folders have been imported, it makes the file "ready" in the run folder.
+func (r *Runtime) Serve(ctx context.Context) error {
+	subnet, err := netip.ParsePrefix(r.Subnet)
+	if err != nil || subnet != subnet.Masked() {
+		return fmt.Errorf("--subnet: %q is not a network; give one such as 10.213.0.0/24", r.Subnet)
+	}
+	if err := errors.Join(os.MkdirAll(r.StateDir, 0o711), os.MkdirAll(r.RunDir, 0o711)); err != nil { // Pods with user namespaces pass through.
+		return err
+	}
+	if r.CNIConfigDir == "" {
+		if err := r.makeNetwork(subnet); err != nil {
+			return fmt.Errorf("make bridge %s: %w", r.Bridge, err)
+		}
+	}
+	config, err := r.writeConfig()
+	if err != nil {
+		return err
+	}
+	ready := filepath.Join(r.RunDir, "ready")
+	if err := os.Remove(ready); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go r.importImages(ctx, ready)
+	return command.App().Run(ctx, []string{"containerd", "--config", config})
+}
+
+// Clean removes every pod of the running runtime, and then its bridge.
+func (r *Runtime) Clean(ctx context.Context) error {
+	conn, err := grpc.NewClient("unix://"+r.socket(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	service := cri.NewRuntimeServiceClient(conn)
+	sandboxes, err := service.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{})
+	if err != nil {
+		return fmt.Errorf("ask the runtime at %s, which must be running: %w", r.socket(), err)
+	}
+	for _, sandbox := range sandboxes.GetItems() {
+		if _, err := service.RemovePodSandbox(ctx, &cri.RemovePodSandboxRequest{PodSandboxId: sandbox.GetId()}); err != nil {
+			return fmt.Errorf("remove pod %q: %w", sandbox.GetMetadata().GetName(), err)
+		}
+	}
+	return r.removeBridge()
+}
