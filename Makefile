@@ -7,6 +7,7 @@ PEERS = $(addprefix $(BIN)/,runc cni/bridge)
 IMAGES = $(addprefix $(BIN)/images/,pause.tar web.tar)
 # Without libseccomp's headers runc is built without it, and refuses pods that ask for a profile.
 SECCOMP = $(shell echo '\#include <seccomp.h>' | $(CC) -E - >/dev/null 2>&1 && pkg-config --exists libseccomp && echo seccomp)
+ROOT_PACKAGES = $(sort $(dir $(shell grep -rl --include='*_test.go' --exclude-dir=test '^//go:build root' .)))
 
 .PHONY: all run stop test test-unit test-root test-cluster lint clean $(PROGRAMS)
 all: $(PROGRAMS) $(PEERS) $(IMAGES)
@@ -44,6 +45,21 @@ test: test-unit test-root
 
 test-unit:
 	CGO_ENABLED=1 go test -race ./...
+
+# The end-to-end tests make namespaces of their own; the others that need root get one set.
+test-root:
+ifeq ($(shell id -u),0)
+	$(MAKE) all
+	test/lab/install
+	test/lab/isolate go test -tags root $(ROOT_PACKAGES)
+	go test -tags root -timeout 20m ./test/e2e
+else
+	@echo "The unit tests have run. The rest need root: run 'sudo make test' for them."
+endif
+
+test-cluster: all
+	test/lab/install cluster
+	go test -tags cluster -timeout 25m ./test/cluster
 
 lint:
 	go vet -tags root,cluster,vm ./...

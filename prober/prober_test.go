@@ -75,7 +75,7 @@ func TestTiming(t *testing.T) {
 		{name: "a probe that cannot run is no failure", container: v1.Container{LivenessProbe: probe(0, 10, 1, 1)}, answers: "?",
 			want: "?10 ?20 ?30 ?40"},
 		{name: "early tries back off to the period", container: v1.Container{ReadinessProbe: probe(0, 20, 1, 1)}, answers: "-",
-			want: "-0 -0.1 -0.3 -0.7 -1.5 -3.1 -6.3 -12.7 -20 -40"},
+			want: "-0 -0.1 -0.3 -0.7 -1.5 -3.1 -6.3 -12.7 -20 -32.8 -40"},
 		{name: "they end with the first success", container: v1.Container{ReadinessProbe: probe(5, 20, 1, 1)}, answers: "-+-",
 			want: "-5 +5.1 ready5.1 -20 unready20 -40"},
 		{name: "none above a success threshold of 1", container: v1.Container{ReadinessProbe: probe(0, 20, 2, 1)}, answers: "+",

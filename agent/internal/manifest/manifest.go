@@ -53,7 +53,7 @@ func Parse(name string, data []byte, standalone bool) (*Manifest, error) {
 		return nil, fmt.Errorf("%s: it is empty; remove it, or leave a comment in it, to stop its pods", name)
 	}
 	p := parser{name: name, standalone: standalone}
-	for documents := yamlv3.NewDecoder(bytes.NewReader(withoutSurrogates(text))); ; {
+	for documents := yamlv3.NewDecoder(bytes.NewReader(withYAMLEscapes(text))); ; {
 		var document yamlv3.Node
 		if err := documents.Decode(&document); errors.Is(err, io.EOF) {
 			return &p.Manifest, nil

@@ -39,7 +39,7 @@ func hashes(t *testing.T, text string) string {
 }
 
 // If this changes, an upgrade restarts every static pod.
-const plainHash = "HASH"
+const plainHash = "de4f0e33bd39aa39922cfdf280e49238"
 
 func TestOnePodHoweverItIsSaved(t *testing.T) {
 	const asJSON = `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web", "creationTimestamp": null},

@@ -70,16 +70,16 @@ func descend(node *yamlv3.Node, path []string) (nearest *yamlv3.Node, exact bool
 	return node, false
 }
 
-// withoutSurrogates rewrites the one thing in JSON that is not YAML: a
-// character escaped as a pair of surrogates.
-func withoutSurrogates(text []byte) []byte {
+// withYAMLEscapes rewrites the two escapes of JSON that the YAML parser lacks:
+// \/, and a pair of surrogates.
+func withYAMLEscapes(text []byte) []byte {
 	if !json.Valid(text) {
 		return text
 	}
-	escapes := regexp.MustCompile(`(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}`)
+	escapes := regexp.MustCompile(`(?i)\\\\|\\/|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}`)
 	return escapes.ReplaceAllFunc(text, func(escape []byte) []byte {
 		var character string
-		if len(escape) == len(`\\`) || json.Unmarshal([]byte(`"`+string(escape)+`"`), &character) != nil {
+		if string(escape) == `\\` || json.Unmarshal([]byte(`"`+string(escape)+`"`), &character) != nil {
 			return escape
 		}
 		return []byte(character)

@@ -17,7 +17,7 @@ func TestReasons(t *testing.T) {
 		"{}":                   "",
 		"os: {name: windows}":  "PodOSNotSupported",
 		"nodeSelector: {a: b}": "NodeAffinity",
-		"volumes: [{name: v, gitRepo: {repository: r}}]":                                        "UnsupportedPodField",
+		"{volumes: [{name: v, gitRepo: {}}], containers: [{volumeMounts: [{name: v}]}]}":        "UnsupportedPodField",
 		"containers: [{name: c, volumeMounts: [{bindMountOptions: [noexec]}]}]":                 "UnsupportedPodField",
 		"{containers: [{name: c}], securityContext: {appArmorProfile: {type: RuntimeDefault}}}": "AppArmor",
 		"{containers: [{name: c}], securityContext: {appArmorProfile: {type: Unconfined}}}":     "",
