@@ -42,6 +42,8 @@ func (w *writer) run(ctx context.Context) {
 	w.awaitRuntime(ctx)
 	backoff := kube.Backoff{First: 20 * time.Millisecond, Limit: 3 * time.Second}
 	var lastComplaint time.Time
+	checkPeriod := w.options.Config.NodeStatusUpdateFrequency.Duration
+	checkDue := time.Now().Add(checkPeriod)
 	for ctx.Err() == nil {
 		if err := w.sync(ctx); err != nil {
 			// The write may have been applied all the same, or the Node be gone.
@@ -55,8 +57,11 @@ func (w *writer) run(ctx context.Context) {
 			continue
 		}
 		backoff.Reset()
-		w.wakeStatus.wait(ctx, time.After(min(w.options.Config.NodeStatusUpdateFrequency.Duration, time.Until(w.reportDue))))
-		w.addresses.refresh(ctx)
+		w.wakeStatus.wait(ctx, time.After(min(time.Until(checkDue), time.Until(w.reportDue))))
+		if !time.Now().Before(checkDue) { // Not at every change: it may wait for DNS.
+			w.addresses.refresh(ctx)
+			checkDue = time.Now().Add(checkPeriod)
+		}
 	}
 }
 
