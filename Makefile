@@ -9,7 +9,7 @@ IMAGES = $(addprefix $(BIN)/images/,pause.tar web.tar)
 SECCOMP = $(shell echo '\#include <seccomp.h>' | $(CC) -E - >/dev/null 2>&1 && pkg-config --exists libseccomp && echo seccomp)
 ROOT_PACKAGES = $(sort $(dir $(shell grep -rl --include='*_test.go' --exclude-dir=test '^//go:build root' .)))
 
-.PHONY: all run stop test test-unit test-root test-cluster lint clean $(PROGRAMS)
+.PHONY: all run stop test test-unit test-root test-cluster test-vm lint clean $(PROGRAMS)
 all: $(PROGRAMS) $(PEERS) $(IMAGES)
 
 $(BIN)/deckhand:
@@ -60,6 +60,9 @@ endif
 test-cluster: all
 	test/lab/install cluster
 	go test -tags cluster -timeout 25m ./test/cluster
+
+test-vm: $(BIN)/deckhand
+	test/vm/run
 
 lint:
 	go vet -tags root,cluster,vm ./...

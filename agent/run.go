@@ -103,6 +103,7 @@ func (a *agent) wire() (err error) {
 		return err
 	}
 	a.checks.Add("syncloop", a.pods.Check)
+	a.checks.Add("device-plugin", a.resources.CheckDevicePlugins)
 	a.serving, err = newServing(cfg, a.cluster, a.node, a.pods, a.runtime, &a.checks, map[string]http.Handler{})
 	return err
 }

@@ -173,7 +173,7 @@ func (m *Manager) stateDir(name string) string {
 
 // Start learns what pods hold, from the records and the runtime, for which it
 // waits. Then it makes the node's cgroups and sockets. Only Capacity,
-// Allocatable, Machine and Import may be called before it returns.
+// Allocatable, Machine, Import and CheckDevicePlugins may be called before it returns.
 func (m *Manager) Start(ctx context.Context) error {
 	if err := errors.Join(m.loadRecords(ctx), m.claims.Start(ctx)); err != nil {
 		return err
@@ -276,6 +276,9 @@ func (m *Manager) SourcesReady() {
 
 // DeviceHandler returns the handler for device plugins.
 func (m *Manager) DeviceHandler() PluginHandler { return m.devices }
+
+// CheckDevicePlugins fails if device plugins can no longer register.
+func (m *Manager) CheckDevicePlugins() error { return m.devices.Check() }
 
 // DRAHandler returns the handler for DRA drivers.
 func (m *Manager) DRAHandler() PluginHandler { return m.claims }

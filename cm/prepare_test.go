@@ -2,6 +2,7 @@ package cm
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -69,6 +70,15 @@ func TestBadRegistrationsAreRefused(t *testing.T) {
 		if err := n.register(tc[0], tc[1]); err == nil || !strings.Contains(err.Error(), tc[2]) {
 			t.Errorf("%q: %v", tc, err)
 		}
+	}
+}
+
+func TestLostSocketFailsTheHealthCheck(t *testing.T) {
+	n := newNode(t, "")
+	must(t, n.CheckDevicePlugins())
+	must(t, os.Remove(filepath.Join(n.dir, "plugins", "kubelet.sock")))
+	if n.CheckDevicePlugins() == nil {
+		t.Error("the check passes without kubelet.sock")
 	}
 }
 

@@ -16,10 +16,10 @@ func twoSized(a, b int) string {
 // status describes a pod as its worker would.
 func (n *testNode) status(pod *v1.Pod) *v1.PodStatus {
 	status := &v1.PodStatus{}
-	for _, c := range n.Update(pod).Spec.Containers {
-		status.ContainerStatuses = append(status.ContainerStatuses, v1.ContainerStatus{Name: c.Name, ContainerID: "fake://" + pod.Name + "." + c.Name, Resources: &c.Resources})
+	for _, c := range pod.Spec.Containers {
+		status.ContainerStatuses = append(status.ContainerStatuses, v1.ContainerStatus{Name: c.Name, ContainerID: "fake://" + pod.Name + "." + c.Name})
 	}
-	n.Describe(pod.UID, status)
+	n.Describe(pod, status)
 	return status
 }
 
@@ -62,6 +62,9 @@ func TestResizeNeverSqueezesAContainer(t *testing.T) {
 	n.expectConditions(pod, "PodResizeInProgress")
 	if got := n.status(pod).ContainerStatuses[0].Resources.Limits.Memory().String(); got != "100Mi" {
 		t.Errorf("before the update, the status shows %s", got)
+	}
+	if got := n.status(pod).ContainerStatuses[0].AllocatedResources.Memory().String(); got != "300Mi" {
+		t.Errorf("the status shows %s as allocated", got)
 	}
 	n.actuate(pod, "pod 350Mi", "p.b 50Mi", "p.a 300Mi")
 	n.expectConditions(pod, "")

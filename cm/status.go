@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"deckhand/cm/internal/device"
 	"deckhand/cm/internal/dra"
@@ -21,18 +20,18 @@ func containerID(status v1.ContainerStatus) string {
 	return id
 }
 
-// Describe adds to a pod's status the resize conditions, the resources that its
-// running containers have at present, and the health of their devices. It
-// writes to the elements of the status's container lists.
-func (m *Manager) Describe(uid types.UID, status *v1.PodStatus) {
+// Describe adds to a pod's status the resize conditions, what its containers
+// are allocated and run with, and the health of their devices. A released pod
+// is described by its spec. It writes to the elements of the container lists.
+func (m *Manager) Describe(pod *v1.Pod, status *v1.PodStatus) {
 	if slices.ContainsFunc(status.Conditions, isResizeCondition) {
 		status.Conditions = slices.DeleteFunc(slices.Clone(status.Conditions), isResizeCondition)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	e := m.pods[uid]
+	e := m.pods[pod.UID]
 	if e == nil || e.pod == nil {
-		return
+		e = &entry{pod: pod}
 	}
 	for _, c := range []*v1.PodCondition{e.resize.pending, e.resize.progress} {
 		if c != nil {
@@ -45,12 +44,13 @@ func (m *Manager) Describe(uid types.UID, status *v1.PodStatus) {
 			if spec == nil {
 				continue
 			}
-			if c := e.containers[s.Name]; c != nil && s.Resources != nil && c.id == containerID(*s) && !c.size.equal(e.allocated[s.Name]) {
-				actual := c.size.applyTo(*s.Resources)
-				s.Resources = &actual
+			actual := v1.ResourceRequirements{Requests: spec.Resources.Requests, Limits: spec.Resources.Limits}
+			if c := e.containers[s.Name]; c != nil && c.id == containerID(*s) && !c.size.equal(e.allocated[s.Name]) {
+				actual = c.size.applyTo(actual)
 			}
+			s.AllocatedResources, s.Resources = spec.Resources.Requests, &actual
 			if m.options.Gate(healthGate) {
-				s.AllocatedResourcesStatus = append(deviceHealth(m.ledger.Get(uid).Of(s.Name), m.devices.Inventory()), m.claimHealth(e.pod, spec)...)
+				s.AllocatedResourcesStatus = append(deviceHealth(m.ledger.Get(pod.UID).Of(s.Name), m.devices.Inventory()), m.claimHealth(e.pod, spec)...)
 			}
 		}
 	}

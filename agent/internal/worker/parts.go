@@ -90,7 +90,7 @@ type Resources interface {
 	ContainerEnded(uid types.UID, name, id string)
 	Resizing(types.UID) cm.Resizing
 	Actuate(ctx context.Context, uid types.UID, sandboxID string) error
-	Describe(types.UID, *v1.PodStatus)
+	Describe(*v1.Pod, *v1.PodStatus)
 	Release(context.Context, types.UID) error
 	RemoveCgroup(types.UID) error
 }

@@ -43,7 +43,7 @@ func (s *state) publish(next plan.Plan) {
 	if !s.frozen && !s.seed.Orphan {
 		status := plan.Status(&s.Input, next)
 		if s.Admitted {
-			s.parts.Resources.Describe(s.spec.UID, &status)
+			s.parts.Resources.Describe(s.Input.Pod, &status)
 		}
 		s.Previous, s.frozen = &status, s.stage >= podstate.Stopped
 		if s.frozen && s.Memory.Origin.Static() {

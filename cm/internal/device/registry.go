@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -33,9 +34,10 @@ const (
 
 // A Registry knows the device plugins of the node.
 type Registry struct {
-	dir      string
-	onChange func()
-	listener net.Listener
+	dir       string
+	onChange  func()
+	listener  net.Listener
+	listening atomic.Bool
 
 	saving sync.Mutex // orders writes of names
 	// names remembers which resources come from plugins, so that after a
@@ -96,8 +98,22 @@ func (r *Registry) Start(ctx context.Context, held []v1.ResourceName) error {
 			}
 		}
 	}
-	r.listener, err = unixrpc.Listen(ctx, filepath.Join(r.dir, filepath.Base(api.KubeletSocket)))
+	r.listener, err = unixrpc.Listen(ctx, r.socket())
+	r.listening.Store(err == nil)
 	return err
+}
+
+func (r *Registry) socket() string { return filepath.Join(r.dir, filepath.Base(api.KubeletSocket)) }
+
+// Check fails if kubelet.sock has been removed since Start.
+func (r *Registry) Check() error {
+	if !r.listening.Load() {
+		return nil
+	}
+	if _, err := os.Stat(r.socket()); err != nil {
+		return fmt.Errorf("device plugins cannot register; restart the agent: %w", err)
+	}
+	return nil
 }
 
 // Run serves kubelet.sock until ctx ends, then hangs up on all plugins.
