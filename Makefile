@@ -70,3 +70,6 @@ lint:
 
 clean:
 	rm -rf bin dist
+
+test-vm: $(BIN)/deckhand
+	test/vm/run

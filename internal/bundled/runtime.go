@@ -71,6 +71,10 @@ func (r *Runtime) Serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// containerd asks the shim about runc's features without saying where runc is.
+	if err := os.Setenv("PATH", r.ProgramDir+":"+os.Getenv("PATH")); err != nil {
+		return err
+	}
 	ready := filepath.Join(r.RunDir, "ready")
 	if err := os.Remove(ready); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err

@@ -1,7 +1,7 @@
 // Pins the programs that the bundled runtime calls.
 module deckhand/packaging/peers
 
-go 1.26.0
+go 1.26.8
 
 tool (
 	github.com/containernetworking/plugins/plugins/ipam/host-local

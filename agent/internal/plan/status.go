@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"deckhand/agent/internal/podstate"
+	"deckhand/cm"
 )
 
 // Status returns the agent's part of a pod's API status, given the plan that
@@ -20,7 +21,7 @@ func Status(in *Input, plan Plan) v1.PodStatus {
 	status := v1.PodStatus{
 		ObservedGeneration: in.Pod.Generation,
 		Phase:              p.phase(),
-		QOSClass:           podstate.QOSClass(in.Pod),
+		QOSClass:           cm.QOSClass(in.Pod),
 	}
 	if !in.Memory.StartTime.IsZero() {
 		status.StartTime = new(apiTime(in.Memory.StartTime))

@@ -150,7 +150,7 @@ func (st *state) soonFreed(refusal *cm.Rejection) bool {
 		for name, amount := range requests {
 			amount.Add(freed[name])
 			freed[name] = amount
-			exclusive = exclusive || strings.Contains(string(name), "/") || podstate.QOSClass(other.pod) == v1.PodQOSGuaranteed
+			exclusive = exclusive || strings.Contains(string(name), "/") || cm.QOSClass(other.pod) == v1.PodQOSGuaranteed
 		}
 	}
 	for name, short := range refusal.Short {

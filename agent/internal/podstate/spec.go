@@ -135,35 +135,3 @@ func ContainerStatus(status *v1.PodStatus, name string) *v1.ContainerStatus {
 	}
 	return nil
 }
-
-// QOSClass returns the class that the API server gave the pod, or would give it.
-func QOSClass(pod *v1.Pod) v1.PodQOSClass {
-	if pod.Status.QOSClass != "" {
-		return pod.Status.QOSClass
-	}
-	var all []v1.ResourceRequirements
-	if r := pod.Spec.Resources; r != nil && len(r.Requests)+len(r.Limits) > 0 {
-		all = append(all, *r)
-	} else {
-		for c := range Containers(pod) {
-			if c.Role != Ephemeral {
-				all = append(all, c.Resources)
-			}
-		}
-	}
-	asks, exact := false, true
-	for _, r := range all {
-		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
-			request, limit := r.Requests[name], r.Limits[name]
-			asks = asks || !request.IsZero() || !limit.IsZero()
-			exact = exact && !limit.IsZero() && limit.Equal(request)
-		}
-	}
-	switch {
-	case !asks:
-		return v1.PodQOSBestEffort
-	case exact:
-		return v1.PodQOSGuaranteed
-	}
-	return v1.PodQOSBurstable
-}

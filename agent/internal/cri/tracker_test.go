@@ -1,0 +1,143 @@
+package cri
+
+import (
+	"context"
+	"io"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/types"
+	api "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"deckhand/agent/internal/podstate"
+)
+
+// A runtime holds one sandbox, and counts its lists and the wake-ups that it causes.
+type runtime struct {
+	api.RuntimeServiceClient
+	events       chan *api.ContainerEventResponse // nil for a runtime without events
+	state        atomic.Int32
+	down         atomic.Bool
+	lists, wakes atomic.Int32
+}
+
+func (r *runtime) Wake(types.UID) { r.wakes.Add(1) }
+func (r *runtime) Found(Found)    { r.wakes.Add(1) }
+
+func (r *runtime) ListPodSandbox(context.Context, *api.ListPodSandboxRequest, ...grpc.CallOption) (*api.ListPodSandboxResponse, error) {
+	r.lists.Add(1)
+	return &api.ListPodSandboxResponse{Items: []*api.PodSandbox{
+		{Id: "box", State: api.PodSandboxState(r.state.Load()), Labels: map[string]string{podstate.LabelPodUID: "uid"}},
+		{Id: "made with crictl"},
+	}}, nil
+}
+
+func (*runtime) ListContainers(context.Context, *api.ListContainersRequest, ...grpc.CallOption) (*api.ListContainersResponse, error) {
+	return &api.ListContainersResponse{}, nil
+}
+
+func (r *runtime) PodSandboxStatus(context.Context, *api.PodSandboxStatusRequest, ...grpc.CallOption) (*api.PodSandboxStatusResponse, error) {
+	return &api.PodSandboxStatusResponse{Status: &api.PodSandboxStatus{Id: "box", State: api.PodSandboxState(r.state.Load())}}, nil
+}
+
+func (r *runtime) Version(context.Context, *api.VersionRequest, ...grpc.CallOption) (*api.VersionResponse, error) {
+	if r.down.Load() {
+		return nil, status.Error(codes.Unavailable, "refused")
+	}
+	return &api.VersionResponse{}, nil
+}
+
+func (*runtime) Status(context.Context, *api.StatusRequest, ...grpc.CallOption) (*api.StatusResponse, error) {
+	return &api.StatusResponse{}, nil
+}
+
+type stream struct {
+	grpc.ClientStream
+	done   <-chan struct{}
+	events chan *api.ContainerEventResponse
+}
+
+func (s stream) Recv() (*api.ContainerEventResponse, error) {
+	if s.events == nil {
+		return nil, io.EOF
+	}
+	select {
+	case event := <-s.events:
+		return event, nil
+	case <-s.done:
+		return nil, context.Canceled
+	}
+}
+
+func (r *runtime) GetContainerEvents(ctx context.Context, _ *api.GetEventsRequest, _ ...grpc.CallOption) (grpc.ServerStreamingClient[api.ContainerEventResponse], error) {
+	return stream{done: ctx.Done(), events: r.events}, nil
+}
+
+// track runs a tracker that has looked at the one pod, for ten minutes.
+func track(t *testing.T, r *runtime) {
+	t.Helper()
+	tracker := NewTracker(r)
+	if seen, err := tracker.Look(t.Context(), "uid", true); err != nil || seen.ReadySandbox() == nil {
+		t.Fatalf("Look = %+v, %v", seen, err)
+	}
+	go tracker.Run(t.Context(), r, func() {})
+	time.Sleep(10*time.Minute + time.Millisecond)
+	if r.wakes.Load() != 0 {
+		t.Errorf("an idle pod was woken %d times", r.wakes.Load())
+	}
+}
+
+func TestEventsWakeAndASlowListCatchesWhatTheyMiss(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &runtime{events: make(chan *api.ContainerEventResponse)}
+		if track(t, r); r.lists.Load() > 13 {
+			t.Errorf("%d lists in ten minutes", r.lists.Load())
+		}
+		r.events <- &api.ContainerEventResponse{ContainerId: "long gone"}
+		r.events <- &api.ContainerEventResponse{ContainerId: "box"} // With no sandbox status.
+		r.state.Store(int32(api.PodSandboxState_SANDBOX_NOTREADY))
+		if synctest.Wait(); r.wakes.Load() != 1 {
+			t.Errorf("%d wake-ups by events, want 1", r.wakes.Load())
+		}
+		if time.Sleep(safetyNet); r.wakes.Load() != 2 {
+			t.Errorf("%d wake-ups after the list, want 2", r.wakes.Load())
+		}
+	})
+}
+
+func TestARuntimeWithoutEventsIsListedEverySecond(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &runtime{}
+		track(t, r)
+		r.state.Store(int32(api.PodSandboxState_SANDBOX_NOTREADY))
+		if time.Sleep(pollPeriod); r.wakes.Load() == 0 || r.lists.Load() > 620 {
+			t.Errorf("%d wake-ups, %d lists", r.wakes.Load(), r.lists.Load())
+		}
+	})
+}
+
+func TestOnlyALongSilenceMakesTheRuntimeCountAsDown(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &runtime{}
+		monitor := NewMonitor(r)
+		if err := monitor.Await(t.Context(), "socket"); err != nil {
+			t.Fatal(err)
+		}
+		go monitor.Run(t.Context(), func() {})
+		for _, step := range []struct {
+			down bool
+			wait time.Duration
+			want bool
+		}{{true, 14 * time.Second, false}, {false, time.Second, false}, {true, 26 * time.Second, true}, {false, time.Second, false}} {
+			r.down.Store(step.down)
+			if time.Sleep(step.wait); (monitor.Condition().Err != nil) != step.want {
+				t.Errorf("after %+v: %v", step, monitor.Condition().Err)
+			}
+		}
+	})
+}
