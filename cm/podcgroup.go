@@ -76,7 +76,7 @@ func (m *Manager) PodsCgroup() string {
 }
 
 // CgroupDir returns the folder in which the cgroup at a path ("/" is the whole
-// machine) has the files of a controller: cpu, cpuacct, memory, pids or hugetlb.
+// machine) has the files of a controller: cpu, cpuacct, memory, pids, hugetlb or blkio.
 // It is "" if the controller is not mounted.
 func (m *Manager) CgroupDir(controller, path string) string { return m.tree.Dir(controller, path) }
 

@@ -63,7 +63,7 @@ func FindMounts(root fs.FS) (Mounts, error) {
 		}
 		m.Others = append(m.Others, mount.Mountpoint)
 		for option := range strings.SplitSeq(mount.VFSOptions, ",") {
-			if mount.FSType == "cgroup" && slices.Contains([]string{"cpu", "cpuacct", "memory", "pids", "hugetlb"}, option) {
+			if mount.FSType == "cgroup" && slices.Contains([]string{"cpu", "cpuacct", "memory", "pids", "hugetlb", "blkio"}, option) {
 				m.V1[option] = mount.Mountpoint
 			}
 		}

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"deckhand/volumemanager/internal/walk"
+	"deckhand/internal/walk"
 )
 
 // A Change gives a tree to a group.

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"deckhand/internal/walk"
 	"deckhand/volumemanager/internal/volume"
-	"deckhand/volumemanager/internal/walk"
 )
 
 // FileSystem measures a volume that is a file system of its own.
@@ -33,21 +33,8 @@ func Folder(ctx context.Context, path string) (*volume.Usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	var bytes, inodes uint64
-	linked := map[uint64]bool{}
-	err = walk.Visitor{OneDevice: true, Visit: func(e *walk.Entry) error {
-		if e.Stat.Nlink > 1 && e.Stat.Mode&unix.S_IFMT != unix.S_IFDIR {
-			if linked[e.Stat.Ino] {
-				return nil
-			}
-			linked[e.Stat.Ino] = true
-		}
-		bytes += uint64(e.Stat.Blocks) * 512 //nolint:gosec // A count is positive.
-		inodes++
-		return nil
-	}}.Tree(ctx, path)
-	// A corner that cannot be read must not hide the rest from a size limit.
-	if err != nil && (inodes == 0 || ctx.Err() != nil) {
+	bytes, inodes, err := walk.Size(ctx, path)
+	if err != nil {
 		return nil, err
 	}
 	u.UsedBytes, u.InodesUsed = &bytes, &inodes

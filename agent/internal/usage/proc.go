@@ -1,0 +1,60 @@
+package usage
+
+import (
+	"bytes"
+	"cmp"
+	"strconv"
+)
+
+// A Proc is the folder on which the proc file system is mounted.
+type Proc string
+
+// Tasks returns how many threads the machine has, and how many it can have.
+func (proc Proc) Tasks() (current, limit uint64, err error) {
+	var p page
+	pids, pidsErr := p.number(string(proc), "sys/kernel/pid_max")
+	threads, threadsErr := p.number(string(proc), "sys/kernel/threads-max")
+	load, err := p.read(string(proc), "loadavg") // 0.20 0.18 0.12 1/80 11206
+	_, load, _ = bytes.Cut(load, []byte("/"))
+	load, _, _ = bytes.Cut(load, []byte(" "))
+	return number(load), min(pids, threads), cmp.Or(err, pidsErr, threadsErr)
+}
+
+// Swap returns the size of the machine's swap space and what is free of it, in bytes.
+func (proc Proc) Swap() (total, free uint64, err error) {
+	var p page
+	text, err := p.read(string(proc), "meminfo")
+	for key, value := range pairs(text) {
+		switch value = bytes.TrimSuffix(value, []byte("kB\n")); string(key) {
+		case "SwapTotal:":
+			total = number(value) << 10
+		case "SwapFree:":
+			free = number(value) << 10
+		}
+	}
+	return total, free, err
+}
+
+// An Interface is the traffic of one network interface.
+type Interface struct {
+	Name           string
+	Received, Sent Traffic
+}
+
+// Traffic is what went in one direction.
+type Traffic struct{ Bytes, Packets, Errors, Dropped uint64 }
+
+// Interfaces reads the interfaces in a process's network namespace.
+func (proc Proc) Interfaces(pid int) ([]Interface, error) {
+	var p page
+	text, err := p.read(string(proc), strconv.Itoa(pid)+"/net/dev")
+	var all []Interface
+	for line := range bytes.Lines(text) {
+		name, counts, _ := bytes.Cut(line, []byte(":"))
+		if n := bytes.Fields(counts); len(n) >= 16 {
+			traffic := func(n [][]byte) Traffic { return Traffic{number(n[0]), number(n[1]), number(n[2]), number(n[3])} }
+			all = append(all, Interface{string(bytes.TrimSpace(name)), traffic(n), traffic(n[8:])})
+		}
+	}
+	return all, err
+}

@@ -1,0 +1,86 @@
+// Package usage reads what cgroups, file systems and folders use. It keeps
+// nothing: each call asks the kernel. An error for something that does not
+// exist, or no longer does, matches [fs.ErrNotExist].
+package usage
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+	"iter"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// A page is room for most of the kernel's files.
+type page [4096]byte
+
+// read returns a file's content, in p if it fits. A scrape reads thousands, and
+// os.ReadFile would spend more system calls on each than the reading takes.
+func (p *page) read(dir, name string) ([]byte, error) {
+	if dir == "" {
+		return nil, &fs.PathError{Op: "find the controller of", Path: name, Err: fs.ErrNotExist}
+	}
+	path := dir + "/" + name
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer func() { _ = unix.Close(fd) }()
+	for text := p[:0]; ; {
+		if len(text) == cap(text) {
+			text = append(make([]byte, 0, 2*len(text)), text...)
+		}
+		n, err := unix.Read(fd, text[len(text):cap(text)])
+		switch {
+		case errors.Is(err, unix.EINTR):
+		case errors.Is(err, unix.ENODEV), errors.Is(err, unix.ESRCH): // Its cgroup or process went after the open.
+			return nil, &fs.PathError{Op: "read", Path: path, Err: fs.ErrNotExist}
+		case err != nil:
+			return nil, &fs.PathError{Op: "read", Path: path, Err: err}
+		case n == 0:
+			return text, nil
+		default:
+			text = text[:len(text)+n]
+		}
+	}
+}
+
+// number reads a file that holds one limit or count.
+func (p *page) number(dir, name string) (uint64, error) {
+	text, err := p.read(dir, name)
+	return number(text), err
+}
+
+// number returns zero for each way in which the kernel says "no limit": "max",
+// -1, and the largest multiple of the page size.
+func number(text []byte) uint64 {
+	n, err := strconv.ParseUint(string(bytes.TrimSpace(text)), 10, 64)
+	if err != nil || n >= 1<<63-1<<16 {
+		return 0
+	}
+	return n
+}
+
+// pairs yields the first word and the rest of each line.
+func pairs(text []byte) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, rest []byte) bool) {
+		for line := range bytes.Lines(text) {
+			if key, rest, found := bytes.Cut(line, []byte(" ")); found && !yield(key, rest) {
+				return
+			}
+		}
+	}
+}
+
+// settings yields the words of the form key=value.
+func settings(text []byte) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, value []byte) bool) {
+		for word := range bytes.FieldsSeq(text) {
+			if key, value, found := bytes.Cut(word, []byte("=")); found && !yield(key, value) {
+				return
+			}
+		}
+	}
+}
