@@ -32,6 +32,8 @@ type Input struct {
 	ResizeDue      bool     // the pod's cgroups lag behind what it was allocated
 	ResizeRestarts []string // ids of containers that take their new size only by a restart
 
+	Discarded []string // ids of exited runs that the node wants removed
+
 	Admitted bool
 	Held     string // why a pod that is not admitted is still waiting
 	Unwanted bool   // its source has deleted it, so nothing of it is to be kept

@@ -127,6 +127,7 @@ func (p *planner) stopSandboxes(sandboxes []podstate.Sandbox, why string) bool {
 // The newest sandbox always stays, since it carries the count of attempts.
 func (p *planner) collect() {
 	dead, inUse := map[string]int{}, map[string]bool{}
+	evicted := p.Memory.Ending != nil && p.Memory.Ending.Reason == podstate.Evicted
 	for _, run := range p.Seen.Runs {
 		if run.Gone {
 			continue
@@ -137,6 +138,8 @@ func (p *planner) collect() {
 		case podstate.Exited:
 			if dead[run.Name]++; dead[run.Name] > max(p.Node.DeadKept, 1) {
 				p.do(podstate.Action{Step: step, Why: "a newer run has ended"})
+			} else if evicted || slices.Contains(p.Discarded, run.ID) {
+				p.do(podstate.Action{Step: step, Why: "the node needs the space"})
 			}
 		case podstate.Created:
 			housed := slices.ContainsFunc(p.Seen.Sandboxes, func(s podstate.Sandbox) bool { return s.ID == run.SandboxID })

@@ -190,6 +190,13 @@ func (s *Set) End(uid types.UID, ending podstate.Ending) {
 	}
 }
 
+// Discard has exited containers of a pod removed, with their logs.
+func (s *Set) Discard(uid types.UID, ids []string) {
+	if w := s.worker(uid); w != nil {
+		w.Discard(ids)
+	}
+}
+
 // Snapshots returns the pods that a source has, by namespace and name.
 func (s *Set) Snapshots() []*podstate.Snapshot {
 	return s.snapshots(func(m member) bool { return m.listed })

@@ -86,6 +86,16 @@ func (s *Set) ReplaceStatic(report source.Report) {
 	})
 }
 
+// Renew removes a static pod and runs it afresh, as no controller would.
+func (s *Set) Renew(uid types.UID) {
+	s.send(func(st *state) {
+		if e := st.entries[uid]; e != nil && e.origin.Static() && !e.dropped {
+			st.drop(e)
+			e.successor = &source.Pod{Pod: e.pod, Origin: e.origin}
+		}
+	})
+}
+
 func (st *state) replace(from podstate.Source, wanted []source.Pod, unknown []string) {
 	hashes := map[types.UID]string{}
 	for _, pod := range wanted {

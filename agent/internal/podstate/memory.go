@@ -59,7 +59,13 @@ type Ending struct {
 	Deadline time.Time `json:"deadline"` // when SIGKILL is due
 	// Disruption, if set, is the reason of the DisruptionTarget condition.
 	Disruption string `json:"disruption,omitempty"`
+	// Abrupt withholds the stop signal and the moment to act on it, which
+	// containers otherwise get even after the deadline.
+	Abrupt bool `json:"abrupt,omitempty"`
 }
+
+// Evicted is the reason of a pod that was ended, or refused, to save the node.
+const Evicted = "Evicted"
 
 // Fails reports whether the pod is Failed whatever its exit codes.
 func (e *Ending) Fails() bool { return e.Cause != Finished && e.Cause != Deleted }

@@ -60,6 +60,7 @@ func (s *state) begin(action podstate.Action) {
 	t := &task{
 		Parts: s.parts, Action: action, agent: s.ctx, pod: s.Input.Pod, origin: s.Memory.Origin, seen: s.Seen,
 		nodeIPs: s.Node.IPs, handler: &s.handler, pulled: s.pulled[action.Container], saved: s.saved(),
+		abrupt: s.Memory.Ending != nil && s.Memory.Ending.Abrupt,
 		waiting: func(cause string) {
 			s.send(func(s *state) {
 				if s.jobs[action.Step] == j {

@@ -36,6 +36,7 @@ type task struct {
 	nodeIPs []string
 	handler *runtimeHandler
 	saved   <-chan struct{}
+	abrupt  bool // see [podstate.Ending]
 	waiting func(cause string)
 
 	pulled pulled // the result of a pull, or the input of a start
@@ -117,6 +118,9 @@ func (t *task) warn(reason string, err error) error {
 // runtime sends the stop signal only once.
 func (t *task) stopContainer(ctx context.Context) error {
 	grace := (max(time.Until(t.Deadline), leastGrace) + time.Second - 1).Truncate(time.Second)
+	if t.abrupt {
+		grace = 0
+	}
 	call, cancel := context.WithTimeout(ctx, grace+killPatience)
 	defer cancel()
 	_, err := t.Runtime.StopContainer(call, &api.StopContainerRequest{ContainerId: t.ID, Timeout: int64(grace / time.Second)})

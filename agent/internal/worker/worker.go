@@ -72,6 +72,9 @@ func (w *Worker) Admit() { w.send((*state).admit) }
 // End ends the pod. Of several endings the first stands, with the earliest deadline.
 func (w *Worker) End(ending podstate.Ending) { w.send(func(s *state) { s.end(ending) }) }
 
+// Discard has exited runs removed, with their logs. It replaces any earlier list.
+func (w *Worker) Discard(ids []string) { w.send(func(s *state) { s.Discarded = ids }) }
+
 // Drop says that the pod's source no longer has it. Run returns once nothing
 // of the pod is left.
 func (w *Worker) Drop() { w.send((*state).drop) }
