@@ -195,18 +195,19 @@ func (f Folders) removeRunFiles(pod *v1.Pod, run *podstate.Run) error {
 // removeFiles takes the record last: while it is there, a restarted agent
 // finishes the job.
 func (t *task) removeFiles() error {
-	for i, run := range t.seen.Runs {
-		if run.Gone {
-			if err := t.removeRunFiles(t.pod, &t.seen.Runs[i]); err != nil {
-				return err
+	logDir := podstate.LogDir(t.LogsDir, t.pod)
+	links, _ := os.ReadDir(t.LogLinksDir) // With no folder there are no links.
+	for _, link := range links {
+		// A pod of the same name may have links too, and a long name is cut.
+		if path := filepath.Join(t.LogLinksDir, link.Name()); strings.HasPrefix(link.Name(), t.pod.Name[:min(len(t.pod.Name), 200)]) {
+			if target, _ := os.Readlink(path); strings.HasPrefix(target, logDir+"/") {
+				_ = os.Remove(path) // At worst it dangles until the next collection.
 			}
 		}
 	}
-	if err := errors.Join(rmtree.Remove(podstate.LogDir(t.LogsDir, t.pod)), t.Volumes.RemovePodDir(t.pod.UID)); err != nil {
+	if err := errors.Join(rmtree.Remove(logDir), t.Volumes.RemovePodDir(t.pod.UID)); err != nil {
 		return err
 	}
-	if t.saved != nil {
-		t.awaitSave(t.agent)
-	}
+	t.awaitSave(t.agent)
 	return t.Records.file(t.pod.UID).Remove()
 }

@@ -96,13 +96,6 @@ func (t *task) stopSandbox(ctx context.Context) error {
 }
 
 func (t *task) removeSandbox(ctx context.Context) error {
-	for i, run := range t.seen.Runs {
-		if run.SandboxID == t.ID {
-			if err := t.removeRunFiles(t.pod, &t.seen.Runs[i]); err != nil {
-				return err
-			}
-		}
-	}
 	if _, err := t.Runtime.RemovePodSandbox(ctx, &api.RemovePodSandboxRequest{PodSandboxId: t.ID}); err != nil && !cri.IsGone(err) {
 		return fmt.Errorf("remove the pod's sandbox: %w", plainly(err))
 	}

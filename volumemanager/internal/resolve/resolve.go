@@ -12,8 +12,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"k8s.io/component-helpers/storage/ephemeral"
-	storagehelpers "k8s.io/component-helpers/storage/volume"
 	translation "k8s.io/csi-translation-lib"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
@@ -191,15 +191,16 @@ func (r Resolver) admit(claim *v1.PersistentVolumeClaim, pv *v1.PersistentVolume
 	if claim.DeletionTimestamp != nil {
 		return fmt.Errorf("claim %q is being deleted", claim.Name)
 	}
-	if pv.Spec.NodeAffinity == nil {
+	if pv.Spec.NodeAffinity == nil || pv.Spec.NodeAffinity.Required == nil {
 		return nil
 	}
 	node := r.Node()
 	if node == nil {
 		return errors.New("this node's labels are not known yet")
 	}
-	if err := storagehelpers.CheckNodeAffinity(pv, node.Labels); err != nil {
-		return fmt.Errorf("the node affinity of PersistentVolume %q excludes this node: %w", pv.Name, err)
+	// The helper in storage/volume would link every API group.
+	if fits, err := nodeaffinity.NewLazyErrorNodeSelector(pv.Spec.NodeAffinity.Required).Match(node); !fits {
+		return errors.Join(fmt.Errorf("the node affinity of PersistentVolume %q excludes this node", pv.Name), err)
 	}
 	return nil
 }

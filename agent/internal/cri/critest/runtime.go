@@ -1,0 +1,336 @@
+// Package critest is a container runtime in memory, for tests. The contract in
+// its own tests holds it to what containerd does.
+package critest
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	api "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// StopTakes is how long a container takes to act on its stop signal.
+const StopTakes = time.Second
+
+// A Runtime is the state that outlives its clients. Lock it to use its fields
+// and the methods that are not CRI's.
+type Runtime struct {
+	sync.Mutex
+	Sandboxes  map[string]*api.PodSandboxStatus
+	Containers map[string]*Container
+	// Starting and Stopping, if set, are called with the lock held, as a
+	// container's program begins and as it gets its stop signal.
+	Starting, Stopping func(*Container)
+
+	made        int
+	subscribers map[chan *api.ContainerEventResponse]bool
+}
+
+// A Container is one container with its sandbox.
+type Container struct {
+	*api.ContainerStatus
+	SandboxID string
+}
+
+// New returns an empty runtime.
+func New() *Runtime {
+	return &Runtime{
+		Sandboxes: map[string]*api.PodSandboxStatus{}, Containers: map[string]*Container{},
+		subscribers: map[chan *api.ContainerEventResponse]bool{},
+	}
+}
+
+// Exit ends a container, unless it has ended.
+func (r *Runtime) Exit(c *Container, code int32, reason string) {
+	if c.State != api.ContainerState_CONTAINER_EXITED {
+		c.State, c.ExitCode, c.Reason, c.FinishedAt = api.ContainerState_CONTAINER_EXITED, code, reason, time.Now().UnixNano()
+		r.announce(c.Id, c.SandboxID)
+	}
+}
+
+// KillSandbox ends a sandbox's own process. Its containers run on.
+func (r *Runtime) KillSandbox(id string) {
+	r.Sandboxes[id].State = api.PodSandboxState_SANDBOX_NOTREADY
+	r.announce(id, id)
+}
+
+func (r *Runtime) announce(id, sandboxID string) {
+	event := &api.ContainerEventResponse{ContainerId: id, PodSandboxStatus: proto.CloneOf(r.Sandboxes[sandboxID])}
+	for subscriber := range r.subscribers {
+		select {
+		case subscriber <- event:
+		default:
+		}
+	}
+}
+
+// A Client is one connection to a runtime.
+type Client struct {
+	api.RuntimeServiceClient // nil: the calls that are not below are not simulated
+	*Runtime
+	// Fault, if set, is called before and after each call's effect, without the
+	// lock. It may take time. Its error fails the call; for "event" it loses one.
+	Fault func(ctx context.Context, method string, after bool) error
+}
+
+func call[T any](ctx context.Context, c Client, method string, effect func() (*T, error)) (*T, error) {
+	if err := c.fault(ctx, method, false); err != nil {
+		return nil, err
+	}
+	c.Lock()
+	reply, err := effect()
+	c.Unlock()
+	if err == nil {
+		err = c.fault(ctx, method, true)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return reply, nil
+}
+
+func (c Client) fault(ctx context.Context, method string, after bool) error {
+	if c.Fault == nil {
+		return ctx.Err()
+	}
+	return c.Fault(ctx, method, after)
+}
+
+func notFound(id string) error { return status.Errorf(codes.NotFound, "%q not found", id) }
+
+func (r *Runtime) newID() string {
+	r.made++
+	return fmt.Sprintf("id%06d", r.made)
+}
+
+func selects(selector, labels map[string]string) bool {
+	return !slices.ContainsFunc(slices.Collect(maps.Keys(selector)), func(key string) bool { return labels[key] != selector[key] })
+}
+
+// RunPodSandbox refuses a name and attempt that are taken.
+func (c Client) RunPodSandbox(ctx context.Context, in *api.RunPodSandboxRequest, _ ...grpc.CallOption) (*api.RunPodSandboxResponse, error) {
+	return call(ctx, c, "RunPodSandbox", func() (*api.RunPodSandboxResponse, error) {
+		config := in.GetConfig()
+		for _, other := range c.Sandboxes {
+			if proto.Equal(other.GetMetadata(), config.GetMetadata()) {
+				return nil, status.Error(codes.Unknown, "the sandbox's name is reserved")
+			}
+		}
+		id := c.newID()
+		c.Sandboxes[id] = &api.PodSandboxStatus{
+			Id: id, Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(),
+			CreatedAt: time.Now().UnixNano(), Network: &api.PodSandboxNetworkStatus{Ip: "10.0.0.2"},
+		}
+		c.announce(id, id)
+		return &api.RunPodSandboxResponse{PodSandboxId: id}, nil
+	})
+}
+
+func (c Client) stopSandbox(id string, remove bool) {
+	for _, container := range c.Containers {
+		if container.SandboxID != id {
+			continue
+		}
+		if container.State == api.ContainerState_CONTAINER_RUNNING {
+			if c.Stopping != nil {
+				c.Stopping(container)
+			}
+			c.Exit(container, 137, "Error")
+		}
+		if remove {
+			delete(c.Containers, container.Id)
+		}
+	}
+	if c.Sandboxes[id] != nil {
+		c.KillSandbox(id)
+	}
+	if remove {
+		delete(c.Sandboxes, id)
+	}
+}
+
+// StopPodSandbox kills its containers too.
+func (c Client) StopPodSandbox(ctx context.Context, in *api.StopPodSandboxRequest, _ ...grpc.CallOption) (*api.StopPodSandboxResponse, error) {
+	return call(ctx, c, "StopPodSandbox", func() (*api.StopPodSandboxResponse, error) {
+		c.stopSandbox(in.GetPodSandboxId(), false)
+		return &api.StopPodSandboxResponse{}, nil
+	})
+}
+
+// RemovePodSandbox removes its containers too.
+func (c Client) RemovePodSandbox(ctx context.Context, in *api.RemovePodSandboxRequest, _ ...grpc.CallOption) (*api.RemovePodSandboxResponse, error) {
+	return call(ctx, c, "RemovePodSandbox", func() (*api.RemovePodSandboxResponse, error) {
+		c.stopSandbox(in.GetPodSandboxId(), true)
+		return &api.RemovePodSandboxResponse{}, nil
+	})
+}
+
+// PodSandboxStatus implements CRI.
+func (c Client) PodSandboxStatus(ctx context.Context, in *api.PodSandboxStatusRequest, _ ...grpc.CallOption) (*api.PodSandboxStatusResponse, error) {
+	return call(ctx, c, "PodSandboxStatus", func() (*api.PodSandboxStatusResponse, error) {
+		if sandbox := c.Sandboxes[in.GetPodSandboxId()]; sandbox != nil {
+			return &api.PodSandboxStatusResponse{Status: proto.CloneOf(sandbox)}, nil
+		}
+		return nil, notFound(in.GetPodSandboxId())
+	})
+}
+
+// ListPodSandbox filters by labels only.
+func (c Client) ListPodSandbox(ctx context.Context, in *api.ListPodSandboxRequest, _ ...grpc.CallOption) (*api.ListPodSandboxResponse, error) {
+	return call(ctx, c, "ListPodSandbox", func() (*api.ListPodSandboxResponse, error) {
+		reply := &api.ListPodSandboxResponse{}
+		for _, s := range c.Sandboxes {
+			if selects(in.GetFilter().GetLabelSelector(), s.Labels) {
+				reply.Items = append(reply.Items, &api.PodSandbox{Id: s.Id, Metadata: s.Metadata, State: s.State, Labels: s.Labels, Annotations: s.Annotations})
+			}
+		}
+		return reply, nil
+	})
+}
+
+// CreateContainer refuses a name and attempt that are taken, in any of the pod's sandboxes.
+func (c Client) CreateContainer(ctx context.Context, in *api.CreateContainerRequest, _ ...grpc.CallOption) (*api.CreateContainerResponse, error) {
+	return call(ctx, c, "CreateContainer", func() (*api.CreateContainerResponse, error) {
+		config, sandbox := in.GetConfig(), c.Sandboxes[in.GetPodSandboxId()]
+		if sandbox == nil {
+			return nil, notFound(in.GetPodSandboxId())
+		}
+		for _, other := range c.Containers {
+			if proto.Equal(other.GetMetadata(), config.GetMetadata()) && c.Sandboxes[other.SandboxID].GetMetadata().GetUid() == sandbox.GetMetadata().GetUid() {
+				return nil, status.Error(codes.Unknown, "the container's name is reserved")
+			}
+		}
+		id := c.newID()
+		c.Containers[id] = &Container{SandboxID: sandbox.Id, ContainerStatus: &api.ContainerStatus{
+			Id: id, Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(),
+			Mounts: config.GetMounts(), CreatedAt: time.Now().UnixNano(),
+		}}
+		c.announce(id, sandbox.Id)
+		return &api.CreateContainerResponse{ContainerId: id}, nil
+	})
+}
+
+// StartContainer leaves a container that it fails to start exited, with no event.
+func (c Client) StartContainer(ctx context.Context, in *api.StartContainerRequest, _ ...grpc.CallOption) (*api.StartContainerResponse, error) {
+	return call(ctx, c, "StartContainer", func() (*api.StartContainerResponse, error) {
+		container := c.Containers[in.GetContainerId()]
+		switch {
+		case container == nil:
+			return nil, notFound(in.GetContainerId())
+		case container.State != api.ContainerState_CONTAINER_CREATED:
+			return nil, status.Error(codes.Unknown, "the container has been started before")
+		case c.Sandboxes[container.SandboxID].State != api.PodSandboxState_SANDBOX_READY:
+			container.State, container.ExitCode, container.Reason = api.ContainerState_CONTAINER_EXITED, 128, "StartError"
+			container.FinishedAt = time.Now().UnixNano()
+			return nil, status.Error(codes.Unknown, "the sandbox is not running")
+		}
+		if c.Starting != nil {
+			c.Starting(container)
+		}
+		container.State, container.StartedAt = api.ContainerState_CONTAINER_RUNNING, time.Now().UnixNano()
+		c.announce(container.Id, container.SandboxID)
+		return &api.StartContainerResponse{}, nil
+	})
+}
+
+// StopContainer does nothing to a container that is not running. One that is
+// exits 0 after [StopTakes].
+func (c Client) StopContainer(ctx context.Context, in *api.StopContainerRequest, _ ...grpc.CallOption) (*api.StopContainerResponse, error) {
+	var stopping *Container
+	reply, err := call(ctx, c, "StopContainer", func() (*api.StopContainerResponse, error) {
+		if container := c.Containers[in.GetContainerId()]; container != nil && container.State == api.ContainerState_CONTAINER_RUNNING {
+			if stopping = container; c.Stopping != nil {
+				c.Stopping(container)
+			}
+		}
+		return &api.StopContainerResponse{}, nil
+	})
+	if stopping == nil || err != nil {
+		return reply, err
+	}
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case <-time.After(StopTakes):
+	}
+	c.Lock()
+	defer c.Unlock()
+	c.Exit(stopping, 0, "Completed")
+	return reply, nil
+}
+
+// RemoveContainer kills a container that runs.
+func (c Client) RemoveContainer(ctx context.Context, in *api.RemoveContainerRequest, _ ...grpc.CallOption) (*api.RemoveContainerResponse, error) {
+	return call(ctx, c, "RemoveContainer", func() (*api.RemoveContainerResponse, error) {
+		if container := c.Containers[in.GetContainerId()]; container != nil && container.State == api.ContainerState_CONTAINER_RUNNING && c.Stopping != nil {
+			c.Stopping(container)
+		}
+		delete(c.Containers, in.GetContainerId())
+		return &api.RemoveContainerResponse{}, nil
+	})
+}
+
+// ContainerStatus implements CRI.
+func (c Client) ContainerStatus(ctx context.Context, in *api.ContainerStatusRequest, _ ...grpc.CallOption) (*api.ContainerStatusResponse, error) {
+	return call(ctx, c, "ContainerStatus", func() (*api.ContainerStatusResponse, error) {
+		if container := c.Containers[in.GetContainerId()]; container != nil {
+			return &api.ContainerStatusResponse{Status: proto.CloneOf(container.ContainerStatus)}, nil
+		}
+		return nil, notFound(in.GetContainerId())
+	})
+}
+
+// ListContainers filters by labels only.
+func (c Client) ListContainers(ctx context.Context, in *api.ListContainersRequest, _ ...grpc.CallOption) (*api.ListContainersResponse, error) {
+	return call(ctx, c, "ListContainers", func() (*api.ListContainersResponse, error) {
+		reply := &api.ListContainersResponse{}
+		for _, s := range c.Containers {
+			if selects(in.GetFilter().GetLabelSelector(), s.Labels) {
+				reply.Containers = append(reply.Containers, &api.Container{
+					Id: s.Id, PodSandboxId: s.SandboxID, Metadata: s.Metadata, State: s.State, Labels: s.Labels, Annotations: s.Annotations,
+				})
+			}
+		}
+		return reply, nil
+	})
+}
+
+// GetContainerEvents implements CRI.
+func (c Client) GetContainerEvents(ctx context.Context, _ *api.GetEventsRequest, _ ...grpc.CallOption) (grpc.ServerStreamingClient[api.ContainerEventResponse], error) {
+	events := make(chan *api.ContainerEventResponse, 100)
+	c.Lock()
+	defer c.Unlock()
+	c.subscribers[events] = true
+	context.AfterFunc(ctx, func() {
+		c.Lock()
+		defer c.Unlock()
+		delete(c.subscribers, events)
+	})
+	return stream{recv: func() (*api.ContainerEventResponse, error) {
+		for {
+			select {
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			case event := <-events:
+				if c.fault(ctx, "event", false) == nil {
+					return event, nil
+				}
+			}
+		}
+	}}, nil
+}
+
+type stream struct {
+	grpc.ClientStream
+	recv func() (*api.ContainerEventResponse, error)
+}
+
+func (s stream) Recv() (*api.ContainerEventResponse, error) { return s.recv() }
