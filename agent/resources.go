@@ -16,11 +16,14 @@ import (
 	"deckhand/agent/internal/config"
 	"deckhand/agent/internal/handover"
 	"deckhand/agent/internal/kube"
+	"deckhand/agent/internal/metrics"
 	"deckhand/cm"
 )
 
 // newResources returns the resource manager. It changes nothing on the machine.
-func newResources(cfg *config.Config, client *kube.Client, runtime cm.Runtime, events cm.Events, onChange func(), onPodChange func(types.UID)) (*cm.Manager, error) {
+func newResources(cfg *config.Config, client *kube.Client, runtime cm.Runtime, events cm.Events, onChange func(), onPodChange func(types.UID),
+	figures *metrics.Metrics,
+) (*cm.Manager, error) {
 	cpuState := handover.CPUState{RootDir: cfg.RootDir}
 	options := cm.Options{
 		Config: &cfg.KubeletConfiguration, Gate: cfg.Gate, NodeName: cfg.NodeName, IgnoreEviction: cfg.AllocatableIgnoreEviction,
@@ -28,7 +31,7 @@ func newResources(cfg *config.Config, client *kube.Client, runtime cm.Runtime, e
 		// Plugins have this path built in, whatever the root folder. An agent
 		// with no cluster may share its machine, and keeps to its own folder.
 		DevicePluginDir: filepath.Join(cfg.RootDir, "device-plugins"),
-		Runtime:         runtime, Events: events, CPUs: cpuState, OnChange: onChange, OnPodChange: onPodChange,
+		Runtime:         runtime, Events: events, CPUs: cpuState, OnChange: onChange, OnPodChange: onPodChange, OnCgroupChange: figures.CgroupChanged,
 	}
 	if client != nil {
 		options.DevicePluginDir, options.Claims = deviceplugin.DevicePluginPath, claimAPI{client, cfg.NodeName}

@@ -5,7 +5,6 @@ package agent
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
@@ -18,6 +17,7 @@ import (
 	"deckhand/agent/internal/cri"
 	"deckhand/agent/internal/health"
 	"deckhand/agent/internal/logs"
+	"deckhand/agent/internal/metrics"
 	"deckhand/agent/internal/node"
 	"deckhand/agent/internal/objects"
 	"deckhand/agent/internal/podset"
@@ -51,10 +51,11 @@ type agent struct {
 	manifests []manifestSource
 	checks    health.Checks
 	serving   *serving
+	figures   *metrics.Metrics
 }
 
 func run(ctx context.Context, cfg *config.Config) (err error) {
-	a := &agent{cfg: cfg}
+	a := &agent{cfg: cfg, figures: metrics.New(cfg.NodeName)}
 	if a.bootID, err = record.BootID(); err != nil {
 		return err
 	}
@@ -81,11 +82,11 @@ func (a *agent) wire() (err error) {
 	a.monitor, a.tracker = cri.NewMonitor(a.runtime), cri.NewTracker(a.runtime)
 	a.objects, a.services, a.rotator = objects.New(client), source.NewServices(client), logs.NewRotator(a.runtime, cfg)
 	nodeChanged, podChanged := func() { a.node.Changed() }, func(uid types.UID) { a.pods.Reconsider(uid) }
-	if a.resources, err = newResources(cfg, client, a.runtime, events, nodeChanged, podChanged); err != nil {
+	if a.resources, err = newResources(cfg, client, a.runtime, events, nodeChanged, podChanged, a.figures); err != nil {
 		return err
 	}
 	a.objects.OnChange(podChanged)
-	a.volumes = newVolumes(cfg, client, a.objects, events, a.resources.Allocatable, nodeChanged)
+	a.volumes = newVolumes(cfg, client, a.objects, events, a.resources.Allocatable, nodeChanged, a.figures)
 	a.plugins = pluginwatcher.New(filepath.Join(cfg.RootDir, "plugins_registry"), map[string]pluginwatcher.Handler{
 		registration.CSIPlugin: a.volumes.CSIHandler(), registration.DevicePlugin: a.resources.DeviceHandler(), registration.DRAPlugin: a.resources.DRAHandler(),
 	})
@@ -104,8 +105,11 @@ func (a *agent) wire() (err error) {
 	}
 	a.checks.Add("syncloop", a.pods.Check)
 	a.checks.Add("device-plugin", a.resources.CheckDevicePlugins)
-	a.serving, err = newServing(cfg, a.cluster, a.node, a.pods, a.runtime, &a.checks, map[string]http.Handler{})
-	return err
+	if a.serving, err = newServing(cfg, a.cluster, a.node, a.pods, a.runtime, &a.checks, a.wireFigures()); err != nil {
+		return err
+	}
+	a.figures.Register(a.serving.certificate.Metrics()...)
+	return nil
 }
 
 // run runs every part until ctx ends or one fails.

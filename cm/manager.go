@@ -32,6 +32,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
@@ -107,6 +108,9 @@ type Options struct {
 	// OnPodChange is called when Update, Resizing or Describe may have
 	// something new to say about a pod.
 	OnPodChange func(types.UID)
+	// OnCgroupChange, if set, hears how long a "create", "update" or "destroy"
+	// of a pod's cgroup took. Unlike the others, it runs inside the pod's call.
+	OnCgroupChange func(operation string, took time.Duration)
 }
 
 // A Manager owns the resources of one node.

@@ -136,6 +136,11 @@ func (m *Manager) fitCgroup(ctx context.Context, e *entry, shrink bool) error {
 			limits.Memory = 0 // It stays as it is, and the resize stays due.
 		}
 	}
+	operation := "update"
+	if old == nil {
+		operation = "create"
+	}
+	defer m.timeCgroup(operation, time.Now())
 	if err := m.tree.Ensure(ctx, name, limits); err != nil {
 		return fmt.Errorf("set up the pod's cgroup: %w", err)
 	}
@@ -143,6 +148,12 @@ func (m *Manager) fitCgroup(ctx context.Context, e *entry, shrink bool) error {
 	defer m.mu.Unlock()
 	e.limits = &limits
 	return nil
+}
+
+func (m *Manager) timeCgroup(operation string, began time.Time) {
+	if m.options.OnCgroupChange != nil {
+		m.options.OnCgroupChange(operation, time.Since(began))
+	}
 }
 
 // checkMemory refuses a limit under which the kernel would kill something. A
@@ -164,6 +175,7 @@ func (m *Manager) RemoveCgroup(uid types.UID) error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
+	defer m.timeCgroup("destroy", time.Now())
 	for _, class := range classes() {
 		if err := m.tree.Remove(ctx, m.classCgroup(class).Child(podPrefix+string(uid))); err != nil {
 			return fmt.Errorf("remove the pod's cgroup: %w", err)

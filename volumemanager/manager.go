@@ -60,7 +60,7 @@ type (
 	Resource[T any] = volume.Resource[T]
 )
 
-// Options are a manager's surroundings. All but Cluster and OnInUseChange are required.
+// Options are a manager's surroundings. All but Cluster and the callbacks are required.
 type Options struct {
 	RootDir  string
 	NodeName string
@@ -72,6 +72,9 @@ type Options struct {
 	// OnInUseChange asks for a write of the Node's status with
 	// [Manager.VolumesInUse]. It must neither block nor call the manager.
 	OnInUseChange func()
+	// OnOperation hears of each "volume_mount", "volume_unmount", "mount_device"
+	// and "unmount_device" that has ended. It must not block.
+	OnOperation func(plugin, operation string, took time.Duration, err error)
 }
 
 // A Manager manages the volumes of one node.

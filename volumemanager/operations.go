@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -20,11 +21,14 @@ import (
 const progressPeriod = 30 * time.Second
 
 // operate runs work as the volume's one operation, and then done under the lock.
-func (m *Manager) operate(v *nodeVolume, doing string, work func(context.Context) error, done func(err error, began time.Time)) {
+func (m *Manager) operate(v *nodeVolume, doing, operation string, work func(context.Context) error, done func(err error, began time.Time)) {
 	v.doing = doing
-	ctx, began := m.ctx, time.Now()
+	ctx, began, ref := m.ctx, time.Now(), v.ref
 	m.running.Go(func() {
 		err := work(ctx)
+		if report := m.options.OnOperation; report != nil {
+			report(strings.TrimSuffix(strings.Replace(string(ref.Kind), "~", "/", 1)+":"+ref.Driver, ":"), operation, time.Since(began), err)
+		}
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		v.doing = ""
@@ -46,7 +50,7 @@ func afterFailure(before State, err error) State {
 
 func (m *Manager) stage(v *nodeVolume, spec *volume.Spec) {
 	v.retry.hurried = false
-	m.operate(v, "staging", func(ctx context.Context) error {
+	m.operate(v, "staging", "mount_device", func(ctx context.Context) error {
 		return m.stagers[v.ref.Kind].Stage(ctx, spec)
 	}, func(err error, began time.Time) {
 		if err == nil {
@@ -64,7 +68,7 @@ func (m *Manager) stage(v *nodeVolume, spec *volume.Spec) {
 
 func (m *Manager) unstage(v *nodeVolume) {
 	v.retry.hurried = false
-	m.operate(v, "unstaging", func(ctx context.Context) error {
+	m.operate(v, "unstaging", "unmount_device", func(ctx context.Context) error {
 		return m.stagers[v.ref.Kind].Unstage(ctx, v.ref)
 	}, func(err error, began time.Time) {
 		if err == nil {
@@ -90,7 +94,7 @@ func (m *Manager) publish(mt *mount) {
 	mayOwn := !mt.usable && spec.FSGroup() != nil && (mt.ref.Kind == volume.CSI || mt.ref.Kind == volume.Local)
 	mt.doing, mt.stale, mt.retry.hurried = "mounting", false, false
 	var outcome volume.Outcome
-	m.operate(mt.volume, "mounting", func(ctx context.Context) (err error) {
+	m.operate(mt.volume, "mounting", "volume_mount", func(ctx context.Context) (err error) {
 		if mayOwn {
 			if err := volume.Mark(m.unfinished(spec.Ref)); err != nil {
 				return volume.NoEffect(err)
@@ -174,7 +178,7 @@ func (m *Manager) reportProgress(ctx context.Context, mt *mount, change *ownersh
 
 func (m *Manager) unpublish(mt *mount) {
 	mt.doing, mt.usable, mt.retry.hurried = "unmounting", false, false
-	m.operate(mt.volume, "unmounting", func(ctx context.Context) error {
+	m.operate(mt.volume, "unmounting", "volume_unmount", func(ctx context.Context) error {
 		mt.subPaths.Lock()
 		defer mt.subPaths.Unlock()
 		if err := subpath.Clean(m.root.SubPaths(mt.ref)); err != nil {

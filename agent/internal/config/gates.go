@@ -10,7 +10,7 @@ import (
 // honouredGates are those whose value Deckhand reads. Any other behaves as at
 // its default.
 const honouredGates = `
-	AllowDNSOnlyNodeCSR ContainerCheckpoint KubeletFineGrainedAuthz PodLogsQuerySplitStreams
+	AllowDNSOnlyNodeCSR ContainerCheckpoint KubeletFineGrainedAuthz KubeletPSI PodLogsQuerySplitStreams
 	KubeletCrashLoopBackOffMax RotateKubeletServerCertificate ReduceDefaultCrashLoopBackOffDecay
 	DisableCPUQuotaWithExclusiveCPUs InPlacePodVerticalScaling MemoryQoS QOSReserved ResourceHealthStatus
 	CustomCPUCFSQuotaPeriod`

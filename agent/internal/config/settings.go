@@ -209,7 +209,7 @@ func sections() []section {
 		{"Volumes", []setting{
 			{"enableControllerAttachDetach", "enable-controller-attach-detach", "true", ignored, "The controller always attaches volumes."},
 			{"localStorageCapacityIsolation", "local-storage-capacity-isolation", "true", honoured, "Report and account ephemeral storage."},
-			{"volumeStatsAggPeriod", "volume-stats-agg-period", "1m0s", ignored, "Volume figures are not served."},
+			{"volumeStatsAggPeriod", "volume-stats-agg-period", "1m0s", honoured, "How old a volume's figures may be before a request measures it again. A negative value turns them off."},
 			{"volumePluginDir", "volume-plugin-dir", "/usr/libexec/kubernetes/kubelet-plugins/volume/exec/", ignored, "FlexVolume is not supported."},
 			{"", "experimental-mounter-path", "", ignored, "The system's mount program is used."},
 		}},

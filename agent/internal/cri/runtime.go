@@ -29,25 +29,31 @@ type Runtime struct {
 	// ImageConn carries the image service, and whatever else its server offers.
 	ImageConn *grpc.ClientConn
 	conn      *grpc.ClientConn
+
+	// Called, if set before the first call, hears of each by its full gRPC name.
+	Called func(method string, took time.Duration, err error)
 }
 
 // Dial prepares the connections; they are made on first use. An empty image
 // endpoint means the runtime's own.
 func Dial(endpoint, imageEndpoint string, timeout time.Duration) (*Runtime, error) {
-	conn, err := dial(endpoint, timeout)
+	r := &Runtime{}
+	conn, err := r.dial(endpoint, timeout)
 	if err != nil {
 		return nil, err
 	}
 	imageConn := conn
 	if imageEndpoint != "" && imageEndpoint != endpoint {
-		if imageConn, err = dial(imageEndpoint, timeout); err != nil {
+		if imageConn, err = r.dial(imageEndpoint, timeout); err != nil {
 			return nil, errors.Join(err, conn.Close())
 		}
 	}
-	return &Runtime{api.NewRuntimeServiceClient(conn), api.NewImageServiceClient(imageConn), imageConn, conn}, nil
+	r.RuntimeServiceClient, r.ImageServiceClient = api.NewRuntimeServiceClient(conn), api.NewImageServiceClient(imageConn)
+	r.conn, r.ImageConn = conn, imageConn
+	return r, nil
 }
 
-func dial(endpoint string, timeout time.Duration) (*grpc.ClientConn, error) {
+func (r *Runtime) dial(endpoint string, timeout time.Duration) (*grpc.ClientConn, error) {
 	if strings.HasPrefix(endpoint, "/") {
 		endpoint = "unix://" + endpoint
 	}
@@ -57,7 +63,12 @@ func dial(endpoint string, timeout time.Duration) (*grpc.ClientConn, error) {
 			ctx, cancel = context.WithTimeout(ctx, timeout)
 			defer cancel()
 		}
-		return call(ctx, method, request, reply, conn, options...)
+		began := time.Now()
+		err := call(ctx, method, request, reply, conn, options...)
+		if r.Called != nil {
+			r.Called(method, time.Since(began), err)
+		}
+		return err
 	}
 	conn, err := grpc.NewClient(endpoint,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),

@@ -24,6 +24,9 @@ const (
 // look at one pod needs no list: a list costs the runtime time for every
 // container on the node, whatever its filter.
 type Tracker struct {
+	// Listed, if set before the first list, hears of each whole one that succeeded.
+	Listed func(began time.Time)
+
 	runtime api.RuntimeServiceClient
 
 	mu   sync.Mutex
@@ -70,7 +73,14 @@ func (t *Tracker) note(uid types.UID, sandboxID, id string) item {
 
 // List lists the whole runtime, and returns the pods that differ from their
 // last look. The first time, that is all of them.
-func (t *Tracker) List(ctx context.Context) ([]Found, error) { return t.list(ctx, "") }
+func (t *Tracker) List(ctx context.Context) ([]Found, error) {
+	began := time.Now()
+	changed, err := t.list(ctx, "")
+	if err == nil && t.Listed != nil {
+		t.Listed(began)
+	}
+	return changed, err
+}
 
 // list lists one pod, or all if the uid is empty. It only ever adds ids: it may
 // be older than a creation, and a look drops an id that is gone.

@@ -15,6 +15,9 @@ import (
 // Checks is a list of named checks. The zero value holds only "ping" and "log",
 // which pass whenever the process can answer.
 type Checks struct {
+	// Checked, if set before the first request, hears of each check that is run.
+	Checked func(Result)
+
 	mu     sync.Mutex
 	checks []check
 }
@@ -47,6 +50,11 @@ func (c *Checks) Results() []Result {
 	results := []Result{{Name: "ping"}, {Name: "log"}}
 	for _, check := range checks {
 		results = append(results, Result{check.name, check.run()})
+	}
+	if c.Checked != nil {
+		for _, result := range results {
+			c.Checked(result)
+		}
 	}
 	return results
 }

@@ -3,7 +3,10 @@ package usage
 import (
 	"bytes"
 	"cmp"
+	"slices"
 	"strconv"
+	"strings"
+	"time"
 )
 
 // A Proc is the folder on which the proc file system is mounted.
@@ -57,4 +60,29 @@ func (proc Proc) Interfaces(pid int) ([]Interface, error) {
 		}
 	}
 	return all, err
+}
+
+// Booted returns when the machine started.
+func (proc Proc) Booted() (time.Time, error) {
+	var p page
+	text, err := p.read(string(proc), "stat")
+	for key, value := range pairs(text) {
+		if string(key) == "btime" {
+			return time.Unix(0, 0).Add(times(number(value), time.Second)), nil
+		}
+	}
+	return time.Time{}, err
+}
+
+// OwnCgroup returns the path of the cgroup that accounts for this process's memory.
+func (proc Proc) OwnCgroup() (path string, err error) {
+	var p page
+	text, err := p.read(string(proc), "self/cgroup")
+	for line := range strings.Lines(string(text)) { // 4:memory:/path on v1, 0::/path on v2
+		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3)
+		if len(fields) == 3 && (fields[1] == "" && path == "" || slices.Contains(strings.Split(fields[1], ","), "memory")) {
+			path = fields[2]
+		}
+	}
+	return path, err
 }

@@ -1,0 +1,77 @@
+// Package metrics serves what the agent counts of its own work: /metrics,
+// /metrics/probes and /metrics/slis. Names and labels are the kubelet's, since
+// dashboards and alerts query them; those of its own begin with "deckhand_".
+//
+// The parts of the agent report through the methods of [Metrics], which may be
+// called at once and never block. State is read when it is scraped.
+package metrics
+
+import (
+	"net/http"
+	"runtime"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/internal/version"
+)
+
+// Metrics holds the series of one agent.
+type Metrics struct {
+	*calls
+	*starts
+	*probes
+	*checks
+	main *prometheus.Registry
+}
+
+// New returns metrics with nothing counted yet.
+func New(nodeName string) *Metrics {
+	main := prometheus.NewRegistry()
+	main.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	f := factory{promauto.With(main)}
+	f.NewGauge(prometheus.GaugeOpts{Name: "kubelet_node_name", Help: "The node's name, as a label.", ConstLabels: prometheus.Labels{"node": nodeName}}).Set(1)
+	major, minor, _ := strings.Cut(version.KubernetesMinor, ".")
+	f.NewGauge(prometheus.GaugeOpts{Name: "kubernetes_build_info", Help: "The agent's version, as labels.", ConstLabels: prometheus.Labels{
+		"git_version": version.Node, "major": major, "minor": minor,
+		"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
+	}}).Set(1)
+	return &Metrics{calls: newCalls(f), starts: newStarts(f), probes: newProbes(), checks: newChecks(), main: main}
+}
+
+// Register adds series to /metrics. It panics if a name is taken.
+func (m *Metrics) Register(more ...prometheus.Collector) { m.main.MustRegister(more...) }
+
+// Departed forgets a pod of which nothing is left.
+func (m *Metrics) Departed(s *podstate.Snapshot) {
+	m.starts.forget(s.Pod.UID)
+	m.probes.forget(s.Pod)
+}
+
+// Handlers returns the endpoints by path.
+func (m *Metrics) Handlers() map[string]http.Handler {
+	serve := func(r *prometheus.Registry) http.Handler {
+		return promhttp.HandlerFor(r, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+	}
+	return map[string]http.Handler{"/metrics": serve(m.main), "/metrics/probes": serve(m.probes.registry), "/metrics/slis": serve(m.checks.registry)}
+}
+
+// A factory makes series in one registry.
+type factory struct{ promauto.Factory }
+
+func (f factory) counter(name, help string, labels ...string) *prometheus.CounterVec {
+	return f.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+}
+
+func (f factory) histogram(name, help string, buckets []float64, labels ...string) *prometheus.HistogramVec {
+	return f.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
+}
+
+// startTime adds the series by which a scraper tells that counters began anew.
+func (f factory) startTime() {
+	f.NewGauge(prometheus.GaugeOpts{Name: "process_start_time_seconds", Help: "When the agent started, in Unix time."}).SetToCurrentTime()
+}

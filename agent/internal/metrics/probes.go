@@ -1,0 +1,41 @@
+package metrics
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/prober"
+)
+
+// probes are the series of /metrics/probes.
+type probes struct {
+	registry *prometheus.Registry
+	results  *prometheus.CounterVec
+	times    *prometheus.HistogramVec
+}
+
+func newProbes() *probes {
+	registry := prometheus.NewRegistry()
+	f := factory{promauto.With(registry)}
+	f.startTime()
+	return &probes{
+		registry: registry,
+		results:  f.counter("prober_probe_total", "Probes, by their result.", "probe_type", "result", "container", "pod", "namespace", "pod_uid"),
+		times:    f.histogram("prober_probe_duration_seconds", "Time taken by probes.", prometheus.DefBuckets, "probe_type", "container", "pod", "namespace"),
+	}
+}
+
+// Probed counts one probe.
+func (p *probes) Probed(pod *v1.Pod, container string, kind prober.Kind, outcome prober.Outcome, took time.Duration) {
+	p.results.WithLabelValues(string(kind), string(outcome), container, pod.Name, pod.Namespace, string(pod.UID)).Inc()
+	p.times.WithLabelValues(string(kind), container, pod.Name, pod.Namespace).Observe(took.Seconds())
+}
+
+func (p *probes) forget(pod *v1.Pod) {
+	if p.results.DeletePartialMatch(prometheus.Labels{"pod_uid": string(pod.UID)}) > 0 {
+		p.times.DeletePartialMatch(prometheus.Labels{"pod": pod.Name, "namespace": pod.Namespace})
+	}
+}

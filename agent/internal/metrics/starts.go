@@ -1,0 +1,186 @@
+package metrics
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"deckhand/agent/internal/podstate"
+)
+
+// starts times pods' actions, and each pod's way to its first full start.
+type starts struct {
+	since time.Time
+
+	actions, stages             *prometheus.HistogramVec
+	fromSeen, fromCreation, sli prometheus.Observer
+	sandboxes, sandboxErrors    prometheus.Counter
+	containers, containerErrors *prometheus.CounterVec
+
+	mu sync.Mutex
+	// pods has a nil entry for a pod whose start is over, or was not seen whole.
+	pods map[types.UID]progress
+}
+
+// progress has, for each step, the time from its first try to its last.
+type progress map[step]span
+
+type step struct {
+	verb      podstate.Verb
+	container string
+}
+
+type span struct {
+	from, to  time.Time
+	succeeded bool
+}
+
+func newStarts(f factory) *starts {
+	slow := []float64{.5, 1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45, 60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600}
+	whole := func(name, help string) prometheus.Observer { return f.histogram(name, help, slow).WithLabelValues() }
+	return &starts{
+		since: time.Now().Truncate(time.Second), pods: map[types.UID]progress{},
+		actions: f.histogram("kubelet_pod_worker_duration_seconds", "Time taken by one action for a pod.", prometheus.DefBuckets, "operation_type"),
+		stages: f.histogram("deckhand_pod_start_stage_duration_seconds", "Time that a pod's first start spent in each stage.",
+			prometheus.ExponentialBuckets(.001, 2.5, 15), "stage"),
+		fromSeen:     whole("kubelet_pod_start_duration_seconds", "Time from first seeing a pod to the start of all its containers."),
+		fromCreation: whole("kubelet_pod_start_total_duration_seconds", "Time from a pod's creation to the start of all its containers."),
+		sli: whole("kubelet_pod_start_sli_duration_seconds",
+			"Time from a pod's creation to the start of all its containers, less waits for images and init containers."),
+		sandboxes:       f.counter("kubelet_started_pods_total", "Attempts to make a sandbox.").WithLabelValues(),
+		sandboxErrors:   f.counter("kubelet_started_pods_errors_total", "Attempts to make a sandbox that failed.").WithLabelValues(),
+		containers:      f.counter("kubelet_started_containers_total", "Attempts to start a container.", "container_type"),
+		containerErrors: f.counter("kubelet_started_containers_errors_total", "Attempts to start a container that failed.", "container_type"),
+	}
+}
+
+// Acted counts an action that has ended.
+func (s *starts) Acted(pod *v1.Pod, m podstate.Moment) {
+	verb, operation := podstate.Verb(m.What), "kill"
+	switch verb {
+	case podstate.MountVolumes, podstate.PrepareResources, podstate.RunSandbox, podstate.PullImage, podstate.StartContainer:
+		operation = "create"
+		s.count(pod, verb, m)
+		s.advance(pod, step{verb, m.Container}, span{m.At, m.At.Add(m.Took), m.Error == ""})
+	case podstate.ApplyResize:
+		operation = "update"
+	case podstate.RemoveContainer, podstate.RemoveSandbox:
+		operation = "sync"
+	default:
+	}
+	s.actions.WithLabelValues(operation).Observe(m.Took.Seconds())
+}
+
+func (s *starts) count(pod *v1.Pod, verb podstate.Verb, m podstate.Moment) {
+	tries, failures := s.sandboxes, s.sandboxErrors
+	if verb == podstate.StartContainer {
+		c, _ := podstate.ContainerNamed(pod, m.Container)
+		kind := [...]string{podstate.App: "container", podstate.Init: "init_container", podstate.Sidecar: "init_container", podstate.Ephemeral: "ephemeral_container"}[c.Role]
+		tries, failures = s.containers.WithLabelValues(kind), s.containerErrors.WithLabelValues(kind)
+	} else if verb != podstate.RunSandbox {
+		return
+	}
+	tries.Inc()
+	if m.Error != "" {
+		failures.Inc()
+	}
+}
+
+func (s *starts) advance(pod *v1.Pod, done step, took span) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	p, known := s.pods[pod.UID]
+	if !known {
+		if started := pod.Status.StartTime; started == nil || !started.Time.Before(s.since) {
+			p = progress{}
+		}
+		s.pods[pod.UID] = p
+	}
+	if p == nil {
+		return
+	}
+	if before, tried := p[done]; tried {
+		if before.succeeded {
+			return // A restart is no part of the first start.
+		}
+		took.from = before.from
+	}
+	p[done] = took
+	if p[step{verb: podstate.RunSandbox}].succeeded && !slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool {
+		return !p[step{podstate.StartContainer, c.Name}].succeeded
+	}) {
+		s.observe(pod, p, took.to)
+		s.pods[pod.UID] = nil
+	}
+}
+
+func (s *starts) observe(pod *v1.Pod, p progress, end time.Time) {
+	stages := map[string][]span{}
+	first, firstInit, firstApp := end, end, end
+	earliest := func(t *time.Time, other time.Time) {
+		if other.Before(*t) {
+			*t = other
+		}
+	}
+	for done, took := range p {
+		earliest(&first, took.from)
+		if c, _ := podstate.ContainerNamed(pod, done.container); done.verb == podstate.StartContainer && c.Role != podstate.App {
+			earliest(&firstInit, took.from)
+			continue
+		} else if done.verb == podstate.StartContainer {
+			earliest(&firstApp, took.from)
+		}
+		stages[stageOf(done.verb)] = append(stages[stageOf(done.verb)], took)
+	}
+	if firstInit.Before(firstApp) {
+		stages["init"] = []span{{from: firstInit, to: firstApp}}
+	}
+	seen, err := time.Parse(time.RFC3339Nano, pod.Annotations[podstate.AnnotationSeen])
+	if err != nil {
+		seen = first
+	}
+	stages["admission"] = []span{{from: seen, to: first}}
+	for stage, spans := range stages {
+		s.stages.WithLabelValues(stage).Observe(covered(spans, time.Time{}).Seconds())
+	}
+	created := pod.CreationTimestamp.Time
+	if created.IsZero() || created.After(seen) { // A static pod, or a clock that is behind.
+		created = seen
+	}
+	// A pull that runs beside the making of the sandbox holds nothing up.
+	excused := covered(slices.Concat(stages["images"], stages["init"]), p[step{verb: podstate.RunSandbox}].to)
+	s.fromSeen.Observe(end.Sub(seen).Seconds())
+	s.fromCreation.Observe(end.Sub(created).Seconds())
+	s.sli.Observe((end.Sub(created) - excused).Seconds())
+}
+
+func stageOf(verb podstate.Verb) string {
+	return map[podstate.Verb]string{
+		podstate.MountVolumes: "volumes", podstate.PrepareResources: "resources", podstate.RunSandbox: "sandbox",
+		podstate.PullImage: "images", podstate.StartContainer: "containers",
+	}[verb]
+}
+
+// covered returns how much of the time after a moment lies in at least one span.
+func covered(spans []span, after time.Time) (total time.Duration) {
+	slices.SortFunc(spans, func(a, b span) int { return a.from.Compare(b.from) })
+	for _, s := range spans {
+		if s.from.After(after) {
+			after = s.from
+		}
+		if s.to.After(after) {
+			total, after = total+s.to.Sub(after), s.to
+		}
+	}
+	return total
+}
+
+func (s *starts) forget(uid types.UID) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.pods, uid)
+}
