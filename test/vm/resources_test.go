@@ -18,12 +18,10 @@ type facts map[string]string
 func expectPods(t *testing.T, g *guest) {
 	g.expect(t, "device", facts{
 		"cpus": "4-5", "mems": "1", "device": "far 1:5", "oom": "-997", "cpu.max": "max 100000", "memory.max": "67108864",
-		"hugetlb.2MB.max": "4194304", "memory.swap.max": "0", "memory.oom.group": "1"})
+		"hugetlb.2MB.max": "4194304", "memory.swap.max": "0"})
 	g.expect(t, "pinned", facts{"cpus": "2-3", "mems": "0", "device": "", "hugetlb.2MB.max": "0"})
-	seen := g.expect(t, "shared", facts{"cpus": "0-1,6-7", "mems": "0-1", "cpu.max": "50000 100000", "memory.max": "67108864"})
-	if swap := seen["memory.swap.max"]; swap == "0" || swap == "max" {
-		t.Errorf("the Burstable container's swap limit is %s", swap)
-	}
+	// A static pod is critical, so it may not swap although it is Burstable.
+	g.expect(t, "shared", facts{"cpus": "0-1,6-7", "mems": "0-1", "cpu.max": "50000 100000", "memory.max": "67108864", "memory.swap.max": "0"})
 	for dir, files := range map[string]facts{
 		g.podCgroup(t, "device"):                                 {"cpu.max": "max 100000", "memory.max": "67108864", "hugetlb.2MB.max": "4194304", "pids.max": "100"},
 		g.podCgroup(t, "shared"):                                 {"cpu.max": "50000 100000", "cpu.weight": "10"},
@@ -43,7 +41,8 @@ func TestFirstBoot(t *testing.T) {
 	g.startAgent(t)
 	servePlugin(t)
 	g.add(t, "shared", "requests: {cpu: 250m, memory: 32Mi}, limits: {cpu: 500m, memory: 64Mi}")
-	g.expect(t, "shared", facts{"cpus": "0-7"})
+	// runc does not tell systemd of memory.oom.group, so it is checked only before the reload.
+	g.expect(t, "shared", facts{"cpus": "0-7", "memory.oom.group": "1"})
 	g.add(t, "device", "limits: {cpu: 2, memory: 64Mi, hugepages-2Mi: 4Mi, "+resourceName+": 1}")
 	g.running(t, "device")
 	g.add(t, "pinned", "limits: {cpu: 2, memory: 64Mi}")
