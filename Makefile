@@ -68,5 +68,3 @@ lint:
 clean:
 	rm -rf bin dist
 
-test-vm: $(BIN)/deckhand
-	test/vm/run

@@ -15,6 +15,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"deckhand/agent/internal/crispec"
+	"deckhand/agent/internal/manifest"
 	"deckhand/agent/internal/plan"
 	"deckhand/agent/internal/podset"
 	"deckhand/agent/internal/podstate"
@@ -90,9 +91,13 @@ type manifestSource struct {
 func (a *agent) wireSources() ([]podstate.Source, error) {
 	cfg := a.cfg
 	var all []podstate.Source
+	use := manifest.InCluster
+	if cfg.Standalone() {
+		use = manifest.Standalone
+	}
 	add := func(from podstate.Source, follow func(context.Context, *source.Static)) {
 		static := &source.Static{
-			Node: cfg.NodeName, Standalone: cfg.Standalone(),
+			Node: cfg.NodeName, Use: use,
 			Record: record.File[map[string][]byte]{
 				Path: filepath.Join(a.recordsDir(), "manifests-"+string(from)+".json"), Version: source.RecordVersion, BootID: a.bootID,
 			},
@@ -120,7 +125,7 @@ func (a *agent) wireSources() ([]podstate.Source, error) {
 		})
 	}
 	if !cfg.Standalone() {
-		all = append(all, podstate.FromAPI)
+		all, a.api = append(all, podstate.FromAPI), &source.API{Client: a.cluster.client, Node: cfg.NodeName, Status: a.status}
 	}
 	return all, nil
 }
@@ -130,8 +135,9 @@ func (a *agent) podSources() []func(context.Context) {
 	for _, manifests := range a.manifests {
 		all = append(all, manifests.follow)
 	}
-	if !a.cfg.Standalone() {
-		all = append(all, (&source.API{Client: a.cluster.client, Node: a.cfg.NodeName, Pods: a.pods, Status: a.status}).Run)
+	if a.api != nil {
+		a.api.Pods = a.pods
+		all = append(all, a.api.Run)
 	}
 	return all
 }

@@ -49,6 +49,7 @@ type agent struct {
 	status    *status.Writer
 	pods      *podset.Set
 	manifests []manifestSource
+	api       *source.API // nil with no cluster
 	checks    health.Checks
 	serving   *serving
 	figures   *metrics.Metrics
@@ -126,7 +127,7 @@ func (a *agent) run(ctx context.Context) error {
 		}
 	}
 	// These need no runtime, so /healthz answers while it is awaited.
-	start(a.cluster.Run, a.objects.Run, a.services.Run, a.status.Run, a.rotator.Run)
+	start(a.cluster.Run, a.objects.Run, a.services.Run, a.status.Run, a.rotator.Run, a.serveAdmin)
 	startFallible(a.serving.Run, func(ctx context.Context) error {
 		if err := a.prepare(ctx); err != nil {
 			return err

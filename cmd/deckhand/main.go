@@ -17,7 +17,10 @@ import (
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
-	if err := newCommand().ExecuteContext(ctx); err != nil {
+	err := newCommand().ExecuteContext(ctx)
+	if reported, is := err.(interface{ ExitCode() int }); is { //nolint:errorlint // A wrapped one has not been reported.
+		os.Exit(reported.ExitCode())
+	} else if err != nil {
 		fmt.Fprintln(os.Stderr, "deckhand:", err)
 		os.Exit(1)
 	}
@@ -50,6 +53,7 @@ func newCommand() *cobra.Command {
 			}
 		},
 	}
+	command.AddCommand(agent.Commands()...)
 	options.AddFlags(command.Flags())
 	command.Flags().StringVar(&showVersion, "version", "false", "Print the version and exit.")
 	command.Flags().Lookup("version").NoOptDefVal = "true"

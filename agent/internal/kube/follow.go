@@ -36,6 +36,8 @@ type Handler[T any] struct {
 	// Error gives each failure. Follow goes on trying, and what the handler
 	// was last told may be out of date until its next call.
 	Error func(error)
+	// Watching tells that a watch has been opened, which ends any failure.
+	Watching func()
 }
 
 // Follow lists the objects that match a field selector, then reports changes to
@@ -106,6 +108,9 @@ func (r Resource[T]) watch(ctx context.Context, fieldSelector, version string, h
 		return version, err
 	}
 	defer watcher.Stop()
+	if handler.Watching != nil {
+		handler.Watching()
+	}
 	for event := range watcher.ResultChan() {
 		if event.Type == watch.Error {
 			return version, apierrors.FromObject(event.Object)

@@ -11,8 +11,8 @@ import (
 
 // A checker collects what is wrong with one object.
 type checker struct {
-	problems   field.ErrorList
-	standalone bool
+	problems field.ErrorList
+	use      Use
 }
 
 func (k *checker) add(problems ...*field.Error) { k.problems = append(k.problems, problems...) }

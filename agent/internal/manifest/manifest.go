@@ -32,6 +32,16 @@ type Manifest struct {
 	Warnings []string
 }
 
+// A Use is what a manifest is for, which decides what it may hold and refer to.
+type Use int
+
+// The uses.
+const (
+	InCluster  Use = iota // static pods that refer to nothing
+	Standalone            // static pods, with the ConfigMaps and Secrets that they name
+	ForAPI                // pods that an API server would hold
+)
+
 // Read reads at most [MaxSize] bytes, and refuses more.
 func Read(name string, r io.Reader) ([]byte, error) {
 	data, err := io.ReadAll(io.LimitReader(r, MaxSize+1))
@@ -44,7 +54,7 @@ func Read(name string, r io.Reader) ([]byte, error) {
 // Parse reads YAML or JSON documents: Pods, lists of them and, for a node with
 // no cluster, ConfigMaps and Secrets. One bad object fails the whole manifest.
 // Errors begin with NAME:LINE, and never quote a Secret's data.
-func Parse(name string, data []byte, standalone bool) (*Manifest, error) {
+func Parse(name string, data []byte, use Use) (*Manifest, error) {
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
@@ -52,7 +62,7 @@ func Parse(name string, data []byte, standalone bool) (*Manifest, error) {
 	if len(bytes.TrimSpace(text)) == 0 {
 		return nil, fmt.Errorf("%s: it is empty; remove it, or leave a comment in it, to stop its pods", name)
 	}
-	p := parser{name: name, standalone: standalone}
+	p := parser{name: name, use: use}
 	for documents := yamlv3.NewDecoder(bytes.NewReader(withYAMLEscapes(text))); ; {
 		var document yamlv3.Node
 		if err := documents.Decode(&document); errors.Is(err, io.EOF) {
@@ -79,10 +89,10 @@ func syntaxError(name string, err error) error {
 
 type parser struct {
 	Manifest
-	name       string
-	standalone bool
-	nodes      int // so far, with aliases expanded
-	bytes      int
+	name  string
+	use   Use
+	nodes int // so far, with aliases expanded
+	bytes int
 }
 
 func (p *parser) at(node *yamlv3.Node, format string, args ...any) error {
@@ -132,10 +142,10 @@ func (p *parser) object(node *yamlv3.Node, text []byte, impliedKind string) erro
 	case "Pod":
 		return add(p, node, text, &p.Pods, func(pod *v1.Pod) field.ErrorList {
 			defaultPod(pod)
-			return validatePod(pod, p.standalone)
+			return validatePod(pod, p.use)
 		})
 	case "ConfigMap", "Secret":
-		if !p.standalone {
+		if p.use == InCluster {
 			p.warn(node, "a %s is passed over on a node of a cluster; apply it with kubectl", head.Kind)
 			return nil
 		}

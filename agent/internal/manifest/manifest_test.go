@@ -23,7 +23,7 @@ spec:
 
 func hashes(t *testing.T, text string) string {
 	t.Helper()
-	parsed, err := Parse("p.yaml", []byte(text), false)
+	parsed, err := Parse("p.yaml", []byte(text), InCluster)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -72,7 +72,7 @@ func TestValuesReadAsKubectlReadsThem(t *testing.T) {
 	parsed, err := Parse("p", []byte(plain+`    stdin: yes
     args: ["no", &a 0644x, *a, "1.10"]
   volumes: [{name: v, downwardAPI: {defaultMode: 0640}}]
-`), false)
+`), InCluster)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -80,7 +80,7 @@ func TestValuesReadAsKubectlReadsThem(t *testing.T) {
 	if got := fmt.Sprint(spec.Containers[0].Stdin, spec.Containers[0].Args, *spec.Volumes[0].DownwardAPI.DefaultMode); got != "true [no 0644x 0644x 1.10] 416" {
 		t.Error(got)
 	}
-	parsed, err = Parse("p", []byte(`{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "m"}, "data": {"k": "\ud83d\ude00 \\ud83d \/"}}`), true)
+	parsed, err = Parse("p", []byte(`{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "m"}, "data": {"k": "\ud83d\ude00 \\ud83d \/"}}`), Standalone)
 	if err != nil || parsed.ConfigMaps[0].Data["k"] != `😀 \ud83d /` {
 		t.Errorf("JSON escapes gave %v, %v", parsed, err)
 	}
@@ -110,7 +110,7 @@ func TestRefusalsNameFileLineAndField(t *testing.T) {
 		plain + "  hostAliases: [{ip: 192.0.2.1, hostnames: [\"a\\nb\"]}]\n":                            "spec.hostAliases[0].hostnames[0]",
 		strings.Replace(plain, "name: web", "name: web\n  uid: ../../etc", 1):                           "p.yaml:5: metadata.uid",
 	} {
-		if _, err := Parse("p.yaml", []byte(text), false); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Parse("p.yaml", []byte(text), InCluster); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Parse(%.200q)\n gave %v\n want %s", text, err, want)
 		}
 	}
@@ -120,7 +120,7 @@ func TestRefusalsNameFileLineAndField(t *testing.T) {
 }
 
 func TestAMisspelledFieldIsWarnedOf(t *testing.T) {
-	parsed, err := Parse("p.yaml", []byte(plain+"    comand: [sh]\n"), false)
+	parsed, err := Parse("p.yaml", []byte(plain+"    comand: [sh]\n"), InCluster)
 	if err != nil || len(parsed.Warnings) != 1 || !strings.HasPrefix(parsed.Warnings[0], "p.yaml:9: spec.containers[0].comand: unknown field") {
 		t.Errorf("got %+v, %v", parsed, err)
 	}
@@ -128,15 +128,15 @@ func TestAMisspelledFieldIsWarnedOf(t *testing.T) {
 
 func TestSecrets(t *testing.T) {
 	const head = "apiVersion: v1\nkind: Secret\nmetadata: {name: s}\n"
-	parsed, err := Parse("s", []byte(head+"data: {a: eA==}\nstringData: {b: z}"), true)
+	parsed, err := Parse("s", []byte(head+"data: {a: eA==}\nstringData: {b: z}"), Standalone)
 	if err != nil || fmt.Sprintf("%s", parsed.Secrets[0].Data) != "map[a:x b:z]" || parsed.Secrets[0].Namespace != "default" {
 		t.Errorf("got %+v, %v", parsed, err)
 	}
-	if parsed, err := Parse("s", []byte(head), false); err != nil || len(parsed.Secrets) != 0 || len(parsed.Warnings) != 1 {
+	if parsed, err := Parse("s", []byte(head), InCluster); err != nil || len(parsed.Secrets) != 0 || len(parsed.Warnings) != 1 {
 		t.Errorf("in a cluster: %+v, %v", parsed, err)
 	}
 	for _, bad := range []string{"data: {a: hunter2!}", "stringData: {a: 2222222}", "stringData: {a: *hunter2}", "stringData: {a: !!int hunter2}"} {
-		if _, err := Parse("s", []byte(head+bad), true); err == nil || strings.Contains(err.Error(), "hunter2") || strings.Contains(err.Error(), "2222") {
+		if _, err := Parse("s", []byte(head+bad), Standalone); err == nil || strings.Contains(err.Error(), "hunter2") || strings.Contains(err.Error(), "2222") {
 			t.Errorf("%s gave %v", bad, err)
 		}
 	}
@@ -157,7 +157,7 @@ func FuzzParse(f *testing.F) {
 	f.Add([]byte(plain))
 	f.Add([]byte(plain + "    ports: [&p {containerPort: 80}, {<<: *p}]\n    lifecycle: {preStop: {sleep: {seconds: 1}}}\n  volumes: [{name: v, projected: {sources: [{}]}}]"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		parsed, err := Parse("f", data, true)
+		parsed, err := Parse("f", data, Standalone)
 		if err != nil {
 			if !strings.HasPrefix(err.Error(), "f:") {
 				t.Errorf("the error does not name the file: %v", err)

@@ -43,6 +43,17 @@ func (p *parser) measure(node *yamlv3.Node, depth int) error {
 	return nil
 }
 
+// Peek returns the value at a path in a file's first document, and its line or
+// the nearest. It returns line 1 for a file that does not parse.
+func Peek(data []byte, path string) (value string, line int) {
+	var document yamlv3.Node
+	if yamlv3.Unmarshal(data, &document) != nil || len(document.Content) == 0 {
+		return "", 1
+	}
+	node := locate(document.Content[0], path)
+	return node.Value, node.Line
+}
+
 // locate returns the node at a path such as spec.containers[0].name, or the
 // nearest that exists. Where the path gives no index, the first match counts.
 func locate(node *yamlv3.Node, path string) *yamlv3.Node {

@@ -51,15 +51,18 @@ func (k *checker) metadata(meta *metav1.ObjectMeta) {
 // reference refuses a reference to an API object. With no cluster, the folder's
 // own ConfigMaps and Secrets are local, and may be named.
 func (k *checker) reference(at *field.Path, present, local bool) {
+	if k.use == ForAPI {
+		return
+	}
 	if !local {
 		k.forbid(at, present, "a static pod cannot refer to an API object; remove this, or create the pod with kubectl")
-	} else if !k.standalone {
+	} else if k.use == InCluster {
 		k.forbid(at, present, "in a cluster, a static pod cannot refer to an API object; use a hostPath volume, or create the pod with kubectl")
 	}
 }
 
-func validatePod(pod *v1.Pod, standalone bool) field.ErrorList {
-	k, spec, at := &checker{standalone: standalone}, &pod.Spec, field.NewPath("spec")
+func validatePod(pod *v1.Pod, use Use) field.ErrorList {
+	k, spec, at := &checker{use: use}, &pod.Spec, field.NewPath("spec")
 	k.metadata(&pod.ObjectMeta)
 	oneOf(k, at.Child("restartPolicy"), &spec.RestartPolicy, v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever)
 	between(k, at.Child("terminationGracePeriodSeconds"), spec.TerminationGracePeriodSeconds, 0, unbounded)

@@ -3,10 +3,12 @@ package source
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"deckhand/agent/internal/kube"
 	"deckhand/agent/internal/status"
@@ -27,15 +29,20 @@ type API struct {
 		Observe(*v1.Pod)
 		ObserveGone(*v1.Pod)
 	}
+
+	trouble atomic.Pointer[error]
 }
+
+// Trouble returns why the pods cannot be followed, or nil if they can.
+func (a *API) Trouble() error { return ptr.Deref(a.trouble.Load(), nil) }
 
 // Run follows the pods until ctx ends.
 func (a *API) Run(ctx context.Context) {
-	known, failing := map[types.UID]*v1.Pod{}, false
+	known := map[types.UID]*v1.Pod{}
 	a.Client.Pods("").Follow(ctx, "spec.nodeName="+a.Node, kube.Handler[v1.Pod]{
 		Replace: func(pods []*v1.Pod) {
 			before := known
-			known, failing = map[types.UID]*v1.Pod{}, false
+			known = map[types.UID]*v1.Pod{}
 			for _, pod := range pods {
 				known[pod.UID] = pod
 				a.Status.Observe(pod)
@@ -48,7 +55,7 @@ func (a *API) Run(ctx context.Context) {
 			a.Pods.ReplaceAPI(slices.DeleteFunc(pods, status.IsMirror))
 		},
 		Update: func(pod *v1.Pod) {
-			known[pod.UID], failing = pod, false
+			known[pod.UID] = pod
 			if a.Status.Observe(pod); !status.IsMirror(pod) {
 				a.Pods.UpdateAPI(pod)
 			}
@@ -60,10 +67,10 @@ func (a *API) Run(ctx context.Context) {
 			}
 		},
 		Error: func(err error) {
-			if !failing {
+			if a.trouble.Swap(&err) == nil {
 				klog.FromContext(ctx).Error(err, "Cannot follow the node's pods; those that run are left alone")
 			}
-			failing = true
 		},
+		Watching: func() { a.trouble.Store(nil) },
 	})
 }

@@ -46,8 +46,8 @@ type Report struct {
 // Static turns the manifests of one source into reports. Its fields are set
 // once, before it runs.
 type Static struct {
-	Node       string
-	Standalone bool
+	Node string
+	Use  manifest.Use
 	// Record holds the last good text of each manifest, by name.
 	Record record.File[map[string][]byte]
 	Report func(Report)
@@ -96,7 +96,7 @@ func (s *Static) load(ctx context.Context, source podstate.Source) {
 }
 
 func (s *Static) parse(name string, data []byte) (*goodManifest, error) {
-	parsed, err := manifest.Parse(name, data, s.Standalone)
+	parsed, err := manifest.Parse(name, data, s.Use)
 	if err != nil {
 		return nil, err
 	}

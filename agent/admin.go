@@ -1,0 +1,54 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/admin"
+	"deckhand/agent/internal/cli"
+)
+
+// Commands returns the operator's commands. An error of theirs that has the
+// method ExitCode has been reported, and only sets the exit code.
+func Commands() []*cobra.Command { return cli.Commands() }
+
+// serveAdmin answers those commands. The pods matter more, so they run on if it cannot.
+func (a *agent) serveAdmin(ctx context.Context) {
+	server := &admin.Server{
+		RootDir: a.cfg.RootDir, Pods: a.pods, Resources: a.resources, Runtime: a.runtime, Node: a.node.Current,
+		Faults: a.faults, Volumes: a.volumes.Volumes, Plugins: a.plugins.Plugins, NodeAPI: a.serving.server.LocalHandler(),
+		ManifestProblems: func() (all []string) {
+			for _, manifests := range a.manifests {
+				all = append(all, manifests.Problems()...)
+			}
+			return all
+		},
+	}
+	if err := server.Run(ctx); err != nil {
+		klog.FromContext(ctx).Error(err, "Commands such as deckhand why will not work")
+	}
+}
+
+// faults lists the agent's own troubles, the gravest first.
+func (a *agent) faults() (all []string) {
+	condition := a.monitor.Condition()
+	if condition.Err != nil {
+		all = append(all, fmt.Sprintf("the container runtime at %s is down: %v", a.cfg.ContainerRuntimeEndpoint, condition.Err))
+	} else if trouble := condition.NetworkError(); trouble != "" {
+		all = append(all, "the pod network (CNI) is not ready: "+trouble)
+	}
+	if a.api != nil {
+		if err := a.api.Trouble(); err != nil {
+			all = append(all, fmt.Sprintf("the API server does not give the node its pods: %v", err))
+		}
+	}
+	for _, result := range a.checks.Results() {
+		if result.Err != nil {
+			all = append(all, fmt.Sprintf("health check %s fails: %v", result.Name, result.Err))
+		}
+	}
+	return all
+}

@@ -1,0 +1,107 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"deckhand/agent/internal/config"
+	"deckhand/agent/internal/manifest"
+)
+
+func checkCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use: "check FILE...", Short: "Validate manifests and configuration files, with no agent", Args: cobra.MinimumNArgs(1),
+		Long:    "The exit code is 2 if the agent would refuse any of them.",
+		Example: "  deckhand check /etc/deckhand/manifests/*\n  deckhand check --cluster /etc/kubernetes/manifests/etcd.yaml /var/lib/kubelet/config.yaml",
+	}
+	cluster := command.Flags().Bool("cluster", false, "Apply the rules of a node in a cluster, where static pods cannot name Secrets or ConfigMaps.")
+	command.RunE = func(_ *cobra.Command, files []string) error {
+		p, refused := newPage(command.OutOrStdout(), false), false
+		for _, file := range files {
+			content, warnings, err := check(file, *cluster)
+			for _, warning := range warnings {
+				p.line(doubt, "warning: %s", warning)
+			}
+			if refused = refused || err != nil; err != nil {
+				p.line(bad, "%v", err)
+			} else {
+				p.line(normal, "%s: ok: %s", file, content)
+			}
+		}
+		if _, err := p.WriteTo(command.OutOrStdout()); err != nil {
+			return err
+		}
+		return unwellIf(refused)
+	}
+	return command
+}
+
+func readManifest(file string) ([]byte, error) {
+	f, err := os.Open(file)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = f.Close() }()
+	return manifest.Read(file, f)
+}
+
+func check(file string, cluster bool) (content string, warnings []string, err error) {
+	data, err := readManifest(file)
+	if err != nil {
+		return "", nil, err
+	}
+	if kind, _ := manifest.Peek(data, "kind"); kind == "KubeletConfiguration" {
+		warnings, err := checkConfig(file, data)
+		return "configuration", warnings, err
+	}
+	use := manifest.Standalone
+	if cluster {
+		use = manifest.InCluster
+	}
+	parsed, err := manifest.Parse(file, data, use)
+	if err != nil {
+		return "", nil, err
+	}
+	var objects []string
+	for _, pod := range parsed.Pods {
+		objects = append(objects, "pod "+pod.Namespace+"/"+pod.Name)
+	}
+	for _, configMap := range parsed.ConfigMaps {
+		objects = append(objects, "ConfigMap "+configMap.Namespace+"/"+configMap.Name)
+	}
+	for _, secret := range parsed.Secrets {
+		objects = append(objects, "Secret "+secret.Namespace+"/"+secret.Name)
+	}
+	return strings.Join(objects, ", "), parsed.Warnings, nil
+}
+
+// checkConfig adds a line to each error of the form FILE: FIELD: PROBLEM.
+func checkConfig(file string, data []byte) ([]string, error) {
+	var flags config.Flags
+	set := pflag.NewFlagSet("check", pflag.ContinueOnError)
+	flags.AddTo(set)
+	path, err := filepath.Abs(file)
+	if err = errors.Join(err, set.Set("config", path)); err != nil {
+		return nil, err
+	}
+	_, warnings, err := flags.Resolve()
+	if err == nil {
+		return warnings, nil
+	}
+	var located []error
+	for problem := range strings.SplitSeq(err.Error(), "\n") {
+		if rest, has := strings.CutPrefix(problem, path+": "); has {
+			field, _, _ := strings.Cut(rest, ": ")
+			_, line := manifest.Peek(data, field)
+			problem = fmt.Sprintf("%s:%d: %s", file, line, rest)
+		}
+		located = append(located, errors.New(problem))
+	}
+	return warnings, errors.Join(located...)
+}

@@ -1,0 +1,200 @@
+// Package cli holds the operator's commands. They follow kubectl's habits, and
+// ask the agent over its socket.
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	v1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/yaml"
+
+	"deckhand/agent/internal/admin"
+)
+
+// Commands returns all the commands.
+func Commands() []*cobra.Command {
+	return []*cobra.Command{
+		whyCommand(), podsCommand(), logsCommand(), execCommand(), topCommand(), volumesCommand(), pluginsCommand(),
+		topologyCommand(), doctorCommand(), checkCommand(),
+	}
+}
+
+// An exitCode ends a command that has already said all that there is to say.
+type exitCode int
+
+// unwell is the exit code of a command that worked, and found something wrong.
+const unwell exitCode = 2
+
+func (e exitCode) Error() string { return fmt.Sprint("exit code ", int(e)) }
+
+// ExitCode is the code for the process to exit with.
+func (e exitCode) ExitCode() int { return int(e) }
+
+func unwellIf(wrong bool) error {
+	if wrong {
+		return unwell
+	}
+	return nil
+}
+
+// A session is the flags of one command, and its connection to the agent.
+type session struct {
+	*cobra.Command
+	rootDir, namespace, output string
+	all, watch                 bool
+}
+
+func newSession(command *cobra.Command) *session {
+	s := &session{Command: command}
+	command.Flags().StringVar(&s.rootDir, "root-dir", cmp.Or(os.Getenv("DECKHAND_ROOT_DIR"), "/var/lib/kubelet"), "The agent's root folder; $DECKHAND_ROOT_DIR sets the default.")
+	return s
+}
+
+func (s *session) withNamespace(withAll bool) *session {
+	s.Flags().StringVarP(&s.namespace, "namespace", "n", "default", "The pods' namespace.")
+	if withAll {
+		s.Flags().BoolVarP(&s.all, "all-namespaces", "A", false, "Look in all namespaces.")
+	}
+	return s
+}
+
+func (s *session) withOutput() *session {
+	s.Flags().StringVarP(&s.output, "output", "o", "", "json, yaml or wide.")
+	s.Flags().BoolVarP(&s.watch, "watch", "w", false, "Print again after each change.")
+	_ = s.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{"json", "yaml", "wide"}, cobra.ShellCompDirectiveNoFileComp))
+	return s
+}
+
+// completingPods completes the first argument with the names of pods.
+func (s *session) completingPods() *session {
+	s.ValidArgsFunction = func(_ *cobra.Command, args []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+		pods, _ := get[[]admin.Pod](s, "/admin/pods", nil) // With no agent there is nothing to offer.
+		for _, pod := range pods {
+			if len(args) == 0 && s.shows(pod.Namespace) {
+				names = append(names, pod.Name)
+			}
+		}
+		return names, cobra.ShellCompDirectiveNoFileComp
+	}
+	return s
+}
+
+func (s *session) shows(namespace string) bool {
+	return s.all || namespace == s.namespace || namespace == ""
+}
+
+func (s *session) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", admin.Socket(s.rootDir))
+	if errors.Is(err, os.ErrPermission) {
+		return nil, errors.New("only root may ask the agent; try sudo")
+	} else if err != nil {
+		return nil, fmt.Errorf("no agent answers at %s; start it, or give its --root-dir", admin.Socket(s.rootDir))
+	}
+	return conn, nil
+}
+
+// open returns the body of a successful answer.
+func (s *session) open(ctx context.Context, method, path string, query url.Values, body io.Reader) (io.ReadCloser, error) {
+	target := url.URL{Scheme: "http", Host: "agent", Path: path, RawQuery: query.Encode()}
+	request, err := http.NewRequestWithContext(ctx, method, target.String(), body)
+	if err != nil {
+		return nil, err
+	}
+	response, err := (&http.Transport{DialContext: s.dial, DisableKeepAlives: true, ResponseHeaderTimeout: time.Minute}).RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	if response.StatusCode != http.StatusOK {
+		defer func() { _ = response.Body.Close() }()
+		text, _ := io.ReadAll(response.Body)
+		return nil, errors.New(plain(strings.TrimSpace(string(text))))
+	}
+	return response.Body, nil
+}
+
+func call[T any](s *session, method, path string, query url.Values, body io.Reader) (value T, err error) {
+	answer, err := s.open(s.Context(), method, path, query, body)
+	if err != nil {
+		return value, err
+	}
+	defer func() { _ = answer.Close() }()
+	err = json.NewDecoder(answer).Decode(&value)
+	return value, err
+}
+
+func get[T any](s *session, path string, query url.Values) (T, error) {
+	return call[T](s, http.MethodGet, path, query, nil)
+}
+
+func (s *session) podQuery(name string) url.Values {
+	if s.all {
+		return url.Values{"name": {name}}
+	}
+	return url.Values{"namespace": {s.namespace}, "name": {name}}
+}
+
+// containerPath resolves a pod, and its default container unless one is named.
+func (s *session) containerPath(name, container string) (string, error) {
+	pod, err := get[v1.Pod](s, "/admin/pod", s.podQuery(name))
+	if err != nil {
+		return "", err
+	}
+	container = cmp.Or(container, pod.Annotations["kubectl.kubernetes.io/default-container"], pod.Spec.Containers[0].Name)
+	return pod.Namespace + "/" + pod.Name + "/" + container, nil
+}
+
+// show prints a value in the chosen format: once, or after each change.
+func show[T any](s *session, fetch func() (T, error), draw func(*page, T)) (value T, err error) {
+	var shown []byte
+	for {
+		if value, err = fetch(); err != nil {
+			return value, err
+		}
+		p := newPage(s.OutOrStdout(), s.output == "wide")
+		switch s.output {
+		case "", "wide":
+			draw(p, value)
+		case "json", "yaml":
+			text, err := json.MarshalIndent(value, "", "  ")
+			if text = append(text, '\n'); err == nil && s.output == "yaml" {
+				text, err = yaml.JSONToYAML(text)
+			}
+			if err != nil {
+				return value, err
+			}
+			p.Write(text)
+		default:
+			return value, fmt.Errorf("--output: unknown value %q; use json, yaml or wide", s.output)
+		}
+		if !bytes.Equal(p.Bytes(), shown) {
+			if shown != nil {
+				_, _ = fmt.Fprintln(s.OutOrStdout(), map[bool]string{true: "---"}[s.output == "yaml"])
+			}
+			shown = p.Bytes()
+			if _, err := s.OutOrStdout().Write(shown); err != nil {
+				return value, err
+			}
+		}
+		if !s.watch {
+			return value, nil
+		}
+		select {
+		case <-s.Context().Done():
+			return value, exitCode(0)
+		case <-time.After(time.Second):
+		}
+	}
+}

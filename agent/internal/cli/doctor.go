@@ -1,0 +1,50 @@
+package cli
+
+import (
+	"cmp"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"deckhand/agent/internal/config"
+	"deckhand/agent/internal/doctor"
+)
+
+func doctorCommand() *cobra.Command {
+	s := (&session{Command: &cobra.Command{
+		Use: "doctor [AGENT FLAGS]", Short: "Check that this machine can run pods, with no agent", Args: cobra.NoArgs,
+		Long: "It takes the agent's flags, and changes nothing. With no --config it reads /var/lib/kubelet/config.yaml\n" +
+			"or /etc/deckhand/config.yaml. The exit code is 2 if a check fails.",
+		Example: "  deckhand doctor\n  deckhand doctor --config kubelet.yaml --kubeconfig /etc/kubernetes/kubelet.conf",
+	}}).withOutput()
+	var flags config.Flags
+	agents := pflag.NewFlagSet("agent", pflag.ContinueOnError)
+	flags.AddTo(agents)
+	agents.VisitAll(func(flag *pflag.Flag) { flag.Hidden = flag.Name != "config" })
+	s.Flags().AddFlagSet(agents)
+	s.RunE = func(*cobra.Command, []string) error {
+		for _, usual := range []string{"/var/lib/kubelet/config.yaml", "/etc/deckhand/config.yaml"} {
+			if _, err := os.Stat(usual); err == nil && !s.Flags().Changed("config") {
+				_ = s.Flags().Set("config", usual) // Any text is a path.
+			}
+		}
+		cfg, warnings, err := flags.Resolve()
+		if err != nil {
+			return err
+		}
+		findings, err := show(s, func() ([]doctor.Finding, error) { return doctor.Examine(s.Context(), cfg, warnings), nil }, drawFindings)
+		return cmp.Or(err, unwellIf(slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Verdict == doctor.Fail })))
+	}
+	return s.Command
+}
+
+func drawFindings(p *page, findings []doctor.Finding) {
+	for _, f := range findings {
+		p.line(map[doctor.Verdict]tone{doctor.Warn: doubt, doctor.Fail: bad}[f.Verdict], "%-4s  %-13s %s", f.Verdict, f.Check, f.Detail)
+		if f.Remedy != "" {
+			p.line(normal, "%20s%s", "", f.Remedy)
+		}
+	}
+}

@@ -1,0 +1,91 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/duration"
+
+	"deckhand/agent/internal/admin"
+	"deckhand/agent/internal/podstate"
+)
+
+// listing makes a command print a table of what a route returns.
+func listing[T any](s *session, path string, namespace func(T) string, titles func(wide bool) []string, row func(T) []string) *cobra.Command {
+	s.Args = cobra.NoArgs
+	s.RunE = func(*cobra.Command, []string) error {
+		_, err := show(s, func() ([]T, error) {
+			all, err := get[[]T](s, path, nil)
+			return slices.DeleteFunc(all, func(item T) bool { return !s.shows(namespace(item)) }), err
+		}, func(p *page, items []T) {
+			rows := make([][]string, len(items))
+			for i, item := range items {
+				rows[i] = row(item)
+			}
+			p.table(titles(p.wide), rows)
+		})
+		return err
+	}
+	return s.Command
+}
+
+func podsCommand() *cobra.Command {
+	s := newSession(&cobra.Command{
+		Use: "pods", Short: "List this node's pods", Example: "  deckhand pods -A -o wide\n  deckhand pods --watch",
+	}).withNamespace(true).withOutput()
+	return listing(s, "/admin/pods", func(pod admin.Pod) string { return pod.Namespace }, func(wide bool) []string {
+		return []string{columnIf(s.all, "NAMESPACE"), "NAME", "READY", "STATUS", "RESTARTS", "AGE", columnIf(wide, "IP"), columnIf(wide, "SOURCE"), "WHY"}
+	}, func(pod admin.Pod) []string {
+		ready, total, restarts, state := 0, 0, int32(0), ""
+		for c := range podstate.Containers(pod.Pod) {
+			status := cmp.Or(podstate.ContainerStatus(&pod.Status, c.Name), &v1.ContainerStatus{})
+			if restarts += status.RestartCount; c.Role == podstate.App || c.Role == podstate.Sidecar {
+				if total++; status.Ready {
+					ready++
+				}
+			}
+			if status.State.Waiting != nil && !podstate.Terminal(pod.Status.Phase) {
+				state = cmp.Or(state, status.State.Waiting.Reason)
+			}
+		}
+		if pod.DeletionTimestamp != nil {
+			state = "Terminating"
+		}
+		age, why := "", []rune(pod.Why)
+		if pod.Status.StartTime != nil {
+			age = duration.HumanDuration(time.Since(pod.Status.StartTime.Time))
+		}
+		if s.output != "wide" && len(why) > 140 {
+			why = append(why[:139], '…')
+		}
+		return []string{
+			pod.Namespace, pod.Name, fmt.Sprintf("%d/%d", ready, total), cmp.Or(state, pod.Status.Reason, string(pod.Status.Phase)),
+			strconv.Itoa(int(restarts)), age, pod.Status.PodIP, pod.Annotations[podstate.AnnotationSource], string(why),
+		}
+	})
+}
+
+func volumesCommand() *cobra.Command {
+	s := newSession(&cobra.Command{
+		Use: "volumes", Short: "List volumes, as desired and as they are", Example: "  deckhand volumes -A -o wide",
+	}).withNamespace(true).withOutput()
+	return listing(s, "/admin/volumes", func(v admin.Volume) string { return v.Namespace }, func(wide bool) []string {
+		return []string{columnIf(s.all, "NAMESPACE"), "POD", "VOLUME", "TYPE", "DESIRED", "ACTUAL", columnIf(wide, "STAGING"), columnIf(wide, "PATH"), "WHY"}
+	}, func(v admin.Volume) []string {
+		return []string{v.Namespace, v.Pod, v.Name, v.Type, v.Desired, v.Actual, v.Staging, v.Path, v.Why}
+	})
+}
+
+func pluginsCommand() *cobra.Command {
+	s := newSession(&cobra.Command{
+		Use: "plugins", Short: "List CSI drivers, device plugins and DRA drivers", Example: "  deckhand plugins -o wide",
+	}).withOutput()
+	return listing(s, "/admin/plugins", func(admin.Plugin) string { return "" },
+		func(wide bool) []string { return []string{"NAME", "TYPE", "STATE", columnIf(wide, "SOCKET")} },
+		func(p admin.Plugin) []string { return []string{cmp.Or(p.Name, p.Socket), p.Type, p.State, p.Socket} })
+}

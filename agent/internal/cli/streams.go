@@ -1,0 +1,147 @@
+package cli
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/httpstream/spdy"
+	"k8s.io/client-go/tools/remotecommand"
+	"k8s.io/client-go/util/exec"
+)
+
+func logsCommand() *cobra.Command {
+	s := newSession(&cobra.Command{
+		Use: "logs POD", Short: "Print a container's log", Args: cobra.ExactArgs(1),
+		Example: "  deckhand logs web --follow\n  deckhand logs -n kube-system etcd --previous --tail 20",
+	}).withNamespace(false).completingPods()
+	flags := s.Flags()
+	container := flags.StringP("container", "c", "", "The container, if not the first.")
+	follow := flags.BoolP("follow", "f", false, "Go on as it is written.")
+	previous := flags.BoolP("previous", "p", false, "Print that of the run before.")
+	timestamps := flags.Bool("timestamps", false, "Begin each line with its time.")
+	raw := flags.Bool("raw", false, "Keep terminal escapes and control characters.")
+	tail := flags.Int("tail", -1, "Print only this many of the last lines.")
+	since := flags.Duration("since", 0, "Print only what is newer than this, such as 5m.")
+	s.RunE = func(_ *cobra.Command, args []string) error {
+		path, err := s.containerPath(args[0], *container)
+		if err != nil {
+			return err
+		}
+		query := url.Values{"follow": {strconv.FormatBool(*follow)}, "previous": {strconv.FormatBool(*previous)}, "timestamps": {strconv.FormatBool(*timestamps)}}
+		if *tail >= 0 {
+			query.Set("tailLines", strconv.Itoa(*tail))
+		}
+		if *since > 0 {
+			query.Set("sinceSeconds", strconv.Itoa(int(max(*since/time.Second, 1))))
+		}
+		log, err := s.open(s.Context(), http.MethodGet, "/containerLogs/"+path, query, nil)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = log.Close() }()
+		if *raw {
+			_, err = io.Copy(s.OutOrStdout(), log)
+		} else {
+			err = copyPlain(s.OutOrStdout(), log)
+		}
+		if s.Context().Err() != nil {
+			return nil
+		}
+		return err
+	}
+	return s.Command
+}
+
+func copyPlain(out io.Writer, in io.Reader) error {
+	for lines := bufio.NewReaderSize(in, 64<<10); ; {
+		line, err := lines.ReadSlice('\n')
+		if _, err := io.WriteString(out, plain(string(line))); err != nil {
+			return err
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+			return err
+		}
+	}
+}
+
+func execCommand() *cobra.Command {
+	s := newSession(&cobra.Command{
+		Use: "exec POD -- COMMAND [ARG...]", Short: "Run a command in a container, and exit with its code", Args: cobra.MinimumNArgs(2),
+		Example: "  deckhand exec web -- ls /data\n  deckhand exec -it web -- sh",
+	}).withNamespace(false).completingPods()
+	container := s.Flags().StringP("container", "c", "", "The container, if not the first.")
+	stdin := s.Flags().BoolP("stdin", "i", false, "Pass on standard input.")
+	tty := s.Flags().BoolP("tty", "t", false, "Give it a terminal.")
+	s.RunE = func(_ *cobra.Command, args []string) error {
+		path, err := s.containerPath(args[0], *container)
+		if err != nil {
+			return err
+		}
+		query := url.Values{v1.ExecCommandParam: args[1:], v1.ExecStdoutParam: {"1"}}
+		streams := remotecommand.StreamOptions{Stdout: s.OutOrStdout(), Tty: *tty}
+		if *stdin {
+			streams.Stdin, query[v1.ExecStdinParam] = s.InOrStdin(), []string{"1"}
+		}
+		if !*tty {
+			streams.Stderr, query[v1.ExecStderrParam] = s.ErrOrStderr(), []string{"1"}
+		} else if query.Set(v1.ExecTTYParam, "1"); *stdin && isTerminal(os.Stdin) {
+			state, err := term.MakeRaw(int(os.Stdin.Fd()))
+			if err != nil {
+				return err
+			}
+			defer func() { _ = term.Restore(int(os.Stdin.Fd()), state) }()
+			streams.TerminalSizeQueue = newWindow()
+		}
+		return s.stream(s.Context(), &url.URL{Scheme: "http", Host: "agent", Path: "/exec/" + path, RawQuery: query.Encode()}, streams)
+	}
+	return s.Command
+}
+
+func (s *session) stream(ctx context.Context, target *url.URL, streams remotecommand.StreamOptions) error {
+	transport, err := spdy.NewRoundTripperWithConfig(spdy.RoundTripperConfig{UpgradeTransport: &http.Transport{DialContext: s.dial}})
+	if err != nil {
+		return err
+	}
+	executor, err := remotecommand.NewSPDYExecutorForTransports(transport, transport, http.MethodPost, target)
+	if err != nil {
+		return err
+	}
+	err = executor.StreamWithContext(ctx, streams)
+	if exit, is := errors.AsType[exec.CodeExitError](err); is {
+		return exitCode(exit.Code)
+	}
+	return err
+}
+
+// A window reports the terminal's size, at first and after each change.
+type window chan os.Signal
+
+func newWindow() window {
+	w := make(window, 1)
+	w <- syscall.SIGWINCH
+	signal.Notify(w, syscall.SIGWINCH)
+	return w
+}
+
+func (w window) Next() *remotecommand.TerminalSize {
+	<-w
+	width, height, err := term.GetSize(int(os.Stdin.Fd()))
+	if err != nil {
+		return nil
+	}
+	return &remotecommand.TerminalSize{Width: uint16(width), Height: uint16(height)}
+}

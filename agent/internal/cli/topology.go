@@ -1,0 +1,143 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"k8s.io/utils/cpuset"
+
+	"deckhand/agent/internal/admin"
+	"deckhand/agent/internal/manifest"
+)
+
+func topologyCommand() *cobra.Command {
+	s := newSession(&cobra.Command{
+		Use: "topology", Short: "Draw the CPUs, NUMA nodes and devices, with who holds each", Args: cobra.NoArgs,
+		Long: "What each container holds is checked against its OCI spec. The exit code is 2 if they differ,\n" +
+			"or if the pod given to --fit would be rejected.",
+		Example: "  deckhand topology\n  deckhand topology --fit pod.yaml",
+	}).withOutput()
+	file := s.Flags().String("fit", "", "Say where the pod in this file would land, or why it would not.")
+	s.RunE = func(*cobra.Command, []string) error {
+		if *file != "" {
+			fits, err := show(s, func() ([]admin.Fit, error) { return fit(s, *file) }, drawFits)
+			return cmp.Or(err, unwellIf(slices.ContainsFunc(fits, func(f admin.Fit) bool { return f.Refusal != "" })))
+		}
+		t, err := show(s, func() (admin.Topology, error) { return get[admin.Topology](s, "/admin/topology", nil) }, drawTopology)
+		return cmp.Or(err, unwellIf(len(t.Mismatches) > 0))
+	}
+	return s.Command
+}
+
+func fit(s *session, file string) (fits []admin.Fit, err error) {
+	data, err := readManifest(file)
+	if err != nil {
+		return nil, err
+	}
+	parsed, err := manifest.Parse(file, data, manifest.ForAPI)
+	if err != nil {
+		return nil, err
+	}
+	if len(parsed.Pods) == 0 {
+		return nil, fmt.Errorf("%s holds no pod", file)
+	}
+	for _, pod := range parsed.Pods {
+		body, _ := json.Marshal(pod) // API types always encode.
+		answer, err := call[admin.Fit](s, http.MethodPost, "/admin/fit", nil, bytes.NewReader(body))
+		if err != nil {
+			return nil, err
+		}
+		fits = append(fits, answer)
+	}
+	return fits, nil
+}
+
+func drawFits(p *page, fits []admin.Fit) {
+	for _, f := range fits {
+		switch {
+		case f.Refusal != "":
+			p.line(bad, "%s would be rejected: %s", f.Pod, f.Refusal)
+		case len(f.Holders) == 0:
+			p.line(good, "%s would fit, on the shared CPUs", f.Pod)
+		default:
+			p.line(good, "%s would fit", f.Pod)
+			drawHolders(p, f.Holders, false)
+		}
+	}
+}
+
+// mark is the letter by which a holder is drawn.
+func mark(i int) string {
+	if i >= 26 {
+		return mark(i/26-1) + mark(i%26)
+	}
+	return string(rune('A' + i))
+}
+
+func drawHolders(p *page, holders []admin.Holder, marked bool) {
+	var rows [][]string
+	for i, h := range holders {
+		rows = append(rows, []string{mark(i), h.Name, cpuset.New(h.CPUs...).String(), cpuset.New(h.MemoryNodes...).String(), strings.Join(h.Devices, " ")})
+	}
+	p.table([]string{columnIf(marked, "MARK"), "CONTAINER", "CPUS", "MEMORY NODES", "DEVICES"}, rows)
+}
+
+func drawTopology(p *page, t admin.Topology) {
+	held := func(holds func(admin.Holder) bool, otherwise string) string {
+		for i, holder := range slices.Backward(t.Holders) { // App containers reuse what init containers held.
+			if holds(holder) {
+				return mark(i)
+			}
+		}
+		return otherwise
+	}
+	devices := func(indent string, on func(admin.Device) bool) {
+		for _, d := range t.Devices {
+			if on(d) {
+				holder := held(func(h admin.Holder) bool { return slices.Contains(h.Devices, d.Name) }, "free")
+				p.line(normal, "%s%s: %s%s", indent, d.Name, holder, map[bool]string{false: ", unhealthy"}[d.Healthy])
+			}
+		}
+	}
+	socket := -1
+	for _, node := range t.Machine.Nodes {
+		var order []int
+		cores := map[int][]string{}
+		for _, cpu := range t.Machine.CPUs {
+			if cpu.Node != node.ID {
+				continue
+			}
+			if len(order) == 0 && cpu.Socket != socket {
+				socket = cpu.Socket
+				p.line(heading, "Socket %d", socket)
+			}
+			if cores[cpu.Core] == nil {
+				order = append(order, cpu.Core)
+			}
+			unheld := map[bool]string{true: "r", false: "."}[slices.Contains(t.ReservedCPUs, cpu.ID)]
+			cores[cpu.Core] = append(cores[cpu.Core], fmt.Sprintf("%d%s", cpu.ID, held(func(h admin.Holder) bool { return slices.Contains(h.CPUs, cpu.ID) }, unheld)))
+		}
+		p.line(normal, "  NUMA node %d, %.1f GiB", node.ID, float64(node.Memory)/(1<<30))
+		for row := range slices.Chunk(order, 8) {
+			line := "   "
+			for _, core := range row {
+				line += " [" + strings.Join(cores[core], " ") + "]"
+			}
+			p.line(normal, "%s", line)
+		}
+		devices("    ", func(d admin.Device) bool { return slices.Contains(d.Nodes, node.ID) })
+	}
+	devices("On no NUMA node: ", func(d admin.Device) bool { return len(d.Nodes) == 0 })
+	p.line(normal, "\n[...] is a core, with its CPUs: . shared, r reserved, a capital held")
+	if len(t.Holders) > 0 {
+		p.line(normal, "")
+		drawHolders(p, t.Holders, true)
+	}
+	p.section("Not as the ledger says", t.Mismatches...)
+}

@@ -1,0 +1,48 @@
+// Package doctor checks that a machine can run pods under a configuration. It
+// needs no agent, and changes nothing.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"deckhand/agent/internal/config"
+)
+
+// A Verdict is the outcome of a check.
+type Verdict string
+
+// The verdicts. Pods can run despite a warning.
+const (
+	OK   Verdict = "ok"
+	Warn Verdict = "warn"
+	Fail Verdict = "FAIL"
+)
+
+// A Finding is what one check found.
+type Finding struct {
+	Check   string  `json:"check"`
+	Verdict Verdict `json:"verdict"`
+	Detail  string  `json:"detail"`
+	Remedy  string  `json:"remedy,omitempty"`
+}
+
+func fine(check, format string, args ...any) Finding {
+	return Finding{Check: check, Verdict: OK, Detail: fmt.Sprintf(format, args...)}
+}
+
+// Examine runs every check. warnings are those of resolving the configuration.
+func Examine(ctx context.Context, cfg *config.Config, warnings []string) []Finding {
+	var all []Finding
+	for _, warning := range warnings {
+		all = append(all, Finding{"configuration", Warn, warning, "Remove what you do not need."})
+	}
+	host := os.DirFS("/")
+	all = append(all, cgroups(host, cfg), swap(host, cfg))
+	all = append(all, runtime(ctx, cfg)...)
+	all = append(all, ports(ctx, cfg)...)
+	all = append(all, certificates(cfg, time.Now())...)
+	return append(all, clock(), disk(cfg.RootDir))
+}
