@@ -10,6 +10,7 @@ import (
 
 	"deckhand/agent/internal/certs"
 	"deckhand/agent/internal/config"
+	"deckhand/agent/internal/systemd"
 	"deckhand/internal/version"
 )
 
@@ -36,6 +37,11 @@ func Run(ctx context.Context, options *Options) error {
 	if err := cfg.ApplyLogging(os.Stderr); err != nil {
 		return err
 	}
+	if cfg.Logging.Format != "json" {
+		if err := systemd.MarkPriorities(); err != nil {
+			return err
+		}
+	}
 	defer klog.Flush()
 	logger := klog.FromContext(ctx)
 	logger.Info("Starting Deckhand", "version", version.Node, "node", cfg.NodeName, "standalone", cfg.Standalone())
@@ -60,5 +66,8 @@ func Run(ctx context.Context, options *Options) error {
 	}
 	defer func() { _ = root.Close() }()
 	setLimits(ctx, cfg)
+	if err := cfg.ApplyTunables(ctx, "/proc/sys"); err != nil {
+		return err
+	}
 	return run(ctx, cfg)
 }

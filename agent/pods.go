@@ -62,7 +62,7 @@ func (a *agent) wirePods() error {
 			SeccompDir: filepath.Join(cfg.RootDir, "seccomp"), SeccompDefault: *cfg.SeccompDefault, UnconfinedSandboxes: !cfg.ConfineSandboxes,
 		},
 		Runtime: a.runtime, Tracker: a.tracker, Resources: a.resources, Volumes: a.volumes, Objects: a.objects,
-		Node: nodeFacts{a}, Status: a.status, Images: puller, Services: a.services, Logs: a.rotator, Events: events,
+		Node: nodeFacts{a}, Status: a.status, Images: notedImages{puller, &a.guard}, Services: a.services, Logs: a.rotator, Events: events,
 		Prober:  &prober.Prober{Runtime: a.runtime, Events: events, Observe: a.figures.Probed},
 		Acted:   a.figures.Acted,
 		UserIDs: &userns.Allocator{PodsDir: a.folders().PodsDir, PerPod: uint32(idsPerPod), SubIDFile: "/etc/subuid"},
@@ -76,8 +76,8 @@ func (a *agent) wirePods() error {
 	a.pods = podset.New(podset.Options{
 		Parts: parts, Sources: sources, Lister: a.tracker, Ledger: a.resources, Node: a.node, Mirrors: a.status,
 		Departed:     a.figures.Departed,
-		Gates:        []func(*v1.Pod) *podstate.Rejection{machine.Check},
-		SourcesReady: func() { a.volumes.SourcesReady(); a.resources.SourcesReady() },
+		Gates:        []func(*v1.Pod) *podstate.Rejection{a.guard.admit, machine.Check},
+		SourcesReady: func() { a.volumes.SourcesReady(); a.resources.SourcesReady(); close(a.guard.podsKnown) },
 	})
 	return err
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"deckhand/agent/internal/config"
+	"deckhand/agent/internal/usage"
 )
 
 const (
@@ -107,4 +109,40 @@ func setLimits(ctx context.Context, cfg *config.Config) {
 			logger.Info("Cannot apply maxOpenFiles", "err", err)
 		}
 	}
+}
+
+// joinCgroup moves the agent into kubeletCgroups, if that is set. It works without.
+func joinCgroup(ctx context.Context, layout usage.Layout, path string) {
+	if path == "" {
+		return
+	}
+	path = filepath.Join("/", path)
+	var dirs []string
+	for _, controller := range []string{"cpu", "cpuacct", "memory", "pids"} {
+		if dir := layout.CgroupDir(controller, path); dir != "" && !slices.Contains(dirs, dir) {
+			dirs = append(dirs, dir)
+		}
+	}
+	for _, dir := range dirs {
+		err := os.MkdirAll(dir, 0o755)
+		if err == nil {
+			err = os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte(strconv.Itoa(os.Getpid())), 0o600)
+		}
+		if err == nil && layout.CgroupV2() {
+			err = enableControllers(layout, filepath.Dir(path))
+		}
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot apply kubeletCgroups")
+		}
+	}
+}
+
+// enableControllers gives the children of a v2 cgroup figures and limits of their own.
+func enableControllers(layout usage.Layout, path string) error {
+	if path != "/" {
+		if err := enableControllers(layout, filepath.Dir(path)); err != nil {
+			return err
+		}
+	}
+	return os.WriteFile(filepath.Join(layout.CgroupDir("memory", path), "cgroup.subtree_control"), []byte("+cpu +memory +pids"), 0o600)
 }

@@ -23,6 +23,7 @@ import (
 	"deckhand/agent/internal/podset"
 	"deckhand/agent/internal/source"
 	"deckhand/agent/internal/status"
+	"deckhand/agent/internal/systemd"
 	"deckhand/cm"
 	"deckhand/internal/record"
 	"deckhand/pluginwatcher"
@@ -48,6 +49,7 @@ type agent struct {
 	rotator   *logs.Rotator
 	status    *status.Writer
 	pods      *podset.Set
+	guard     guard
 	manifests []manifestSource
 	api       *source.API // nil with no cluster
 	checks    health.Checks
@@ -93,7 +95,7 @@ func (a *agent) wire() (err error) {
 	})
 	a.node = node.New(node.Options{
 		Config: cfg, Client: client, Events: events, Reconnect: a.cluster.reconnect, CRI: a.runtime,
-		Capacity: a.resources.Capacity, Allocatable: a.resources.Allocatable,
+		Capacity: a.resources.Capacity, Allocatable: a.resources.Allocatable, Unready: a.guard.unready,
 		VolumesInUse: a.volumes.VolumesInUse, OnNode: func(n *v1.Node) { a.volumes.ObserveNode(n) },
 		Runtime: func() (string, *criapi.StatusResponse, error) {
 			condition := a.monitor.Condition()
@@ -102,6 +104,9 @@ func (a *agent) wire() (err error) {
 	})
 	a.status = status.New(client, a.node.Seen)
 	if err := a.wirePods(); err != nil {
+		return err
+	}
+	if err := a.wireGuard(); err != nil {
 		return err
 	}
 	a.checks.Add("syncloop", a.pods.Check)
@@ -135,6 +140,7 @@ func (a *agent) run(ctx context.Context) error {
 		startFallible(a.resources.Run, a.volumes.Run, a.plugins.Run, a.pods.Run)
 		start(a.node.Run, a.followRuntime, a.followCondition, a.followAddresses)
 		start(a.podSources()...)
+		start(a.guard.Run, func(ctx context.Context) { systemd.Serve(ctx, &a.checks) })
 		return nil
 	})
 	return group.Wait()
@@ -148,10 +154,15 @@ func (a *agent) prepare(ctx context.Context) error {
 	if err := a.makeLogFolders(); err != nil {
 		return err
 	}
+	systemd.Notify(ctx, "STATUS=Waiting for the container runtime")
 	if err := a.monitor.Await(ctx, a.cfg.ContainerRuntimeEndpoint); err != nil {
 		return err
 	}
-	return a.resources.Start(ctx)
+	if err := a.resources.Start(ctx); err != nil {
+		return err
+	}
+	joinCgroup(ctx, a.resources, a.cfg.KubeletCgroups)
+	return a.guard.Start(ctx)
 }
 
 func (a *agent) followRuntime(ctx context.Context) {

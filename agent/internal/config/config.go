@@ -1,5 +1,5 @@
 // Package config resolves the kubelet's flags, configuration file and drop-in
-// files into one validated value. It reads files and changes nothing.
+// files into one validated value. Resolving reads files and changes nothing.
 //
 // One table, in settings.go, holds each setting's field, flag, default and
 // support. Flags, defaults, the start-up warning and the manual derive from it.

@@ -13,6 +13,7 @@ const honouredGates = `
 	AllowDNSOnlyNodeCSR ContainerCheckpoint KubeletFineGrainedAuthz KubeletPSI PodLogsQuerySplitStreams
 	KubeletCrashLoopBackOffMax RotateKubeletServerCertificate ReduceDefaultCrashLoopBackOffDecay
 	DisableCPUQuotaWithExclusiveCPUs InPlacePodVerticalScaling MemoryQoS QOSReserved ResourceHealthStatus
+	GracefulNodeShutdown GracefulNodeShutdownBasedOnPodPriority KubeletInUserNamespace
 	CustomCPUCFSQuotaPeriod`
 
 // refusedGates tighten security when on, and are not implemented.

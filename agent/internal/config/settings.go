@@ -33,9 +33,6 @@ type section struct {
 
 const (
 	noCadvisor = "There is no cAdvisor: figures are read on request."
-	noEviction = "Pods are not evicted."
-	noImageGC  = "Images are not collected."
-	noShutdown = "A shutdown is not delayed."
 	oneStream  = "The log goes to standard error, unbuffered."
 	retired    = "It has no effect in the kubelet either."
 
@@ -164,20 +161,20 @@ func sections() []section {
 			{"", "image-credential-provider-bin-dir", "", honoured, "Folder of those plugins."},
 			{"imagePullCredentialsVerificationPolicy", "", "NeverVerify", refused, "An image on the node is usable by every pod; use the AlwaysPullImages admission plugin."},
 			{"preloadedImagesVerificationAllowlist", "", "", ignored, "An image on the node is usable by every pod."},
-			{"", "pod-infra-container-image", "", ignored, "The sandbox image is the runtime's setting."},
-			{"imageGCHighThresholdPercent", "image-gc-high-threshold", "85", ignored, noImageGC},
-			{"imageGCLowThresholdPercent", "image-gc-low-threshold", "80", ignored, noImageGC},
-			{"imageMinimumGCAge", "minimum-image-ttl-duration", "2m0s", ignored, noImageGC},
-			{"imageMaximumGCAge", "", "", ignored, noImageGC},
-			{"", "minimum-container-ttl-duration", "", ignored, "Each container's last dead instance is kept."},
-			{"", "maximum-dead-containers", "-1", ignored, "Each container's last dead instance is kept."},
-			{"", "maximum-dead-containers-per-container", "1", ignored, "Each container's last dead instance is kept."},
+			{"", "pod-infra-container-image", "", honoured, "An image that is never collected. The sandbox image is the runtime's setting."},
+			{"imageGCHighThresholdPercent", "image-gc-high-threshold", "85", honoured, "How full the image file system is when unused images are removed; 100 means never."},
+			{"imageGCLowThresholdPercent", "image-gc-low-threshold", "80", honoured, "How full it is when that stops."},
+			{"imageMinimumGCAge", "minimum-image-ttl-duration", "2m0s", honoured, "How long a new image is kept although unused."},
+			{"imageMaximumGCAge", "", "", honoured, "How long an image may go unused; 0 means for ever."},
+			{"", "minimum-container-ttl-duration", "", honoured, "Age below which --maximum-dead-containers spares a container."},
+			{"", "maximum-dead-containers", "-1", honoured, "Dead containers to keep on the node; -1 means no limit."},
+			{"", "maximum-dead-containers-per-container", "1", honoured, "Dead runs to keep of each container."},
 		}},
 		{"Resources", []setting{
 			{"cgroupDriver", "cgroup-driver", "cgroupfs", honoured, "cgroupfs or systemd, if the runtime does not say."},
 			{"cgroupRoot", "cgroup-root", "", honoured, "Cgroup under which pods run."},
 			{"cgroupsPerQOS", "cgroups-per-qos", "true", honoured, "Make cgroups for QoS classes and pods."},
-			{"kubeletCgroups", "kubelet-cgroups", "", ignored, "The agent stays in the cgroup that it is started in."},
+			{"kubeletCgroups", "kubelet-cgroups", "", honoured, "Cgroup that the agent moves itself into."},
 			{"systemCgroups", "system-cgroups", "", ignored, "Other programs are not moved between cgroups."},
 			{"", "runtime-cgroups", "", ignored, "Other programs are not moved between cgroups."},
 			{"kubeReserved", "kube-reserved", "", honoured, "Resources held back for Kubernetes, as NAME=QUANTITY."},
@@ -214,17 +211,17 @@ func sections() []section {
 			{"", "experimental-mounter-path", "", ignored, "The system's mount program is used."},
 		}},
 		{"Eviction and shutdown", []setting{
-			{"evictionHard", "eviction-hard", defaultEvictionHard, ignored, "It is taken off allocatable, but pods are not evicted."},
+			{"evictionHard", "eviction-hard", defaultEvictionHard, honoured, "Levels below which pods are evicted at once, as SIGNAL<AMOUNT; 0% or 100% turns one off."},
 			{"mergeDefaultEvictionSettings", "", "false", honoured, "Keep the default hard thresholds that evictionHard does not name."},
-			{"evictionSoft", "eviction-soft", "", ignored, noEviction},
-			{"evictionSoftGracePeriod", "eviction-soft-grace-period", "", ignored, noEviction},
-			{"evictionMaxPodGracePeriod", "eviction-max-pod-grace-period", "", ignored, noEviction},
-			{"evictionMinimumReclaim", "eviction-minimum-reclaim", "", ignored, noEviction},
-			{"evictionPressureTransitionPeriod", "eviction-pressure-transition-period", "5m0s", ignored, noEviction},
-			{"kernelMemcgNotification", "kernel-memcg-notification", "", ignored, noEviction},
-			{"shutdownGracePeriod", "", "", ignored, noShutdown},
-			{"shutdownGracePeriodCriticalPods", "", "", ignored, noShutdown},
-			{"shutdownGracePeriodByPodPriority", "", "", ignored, noShutdown},
+			{"evictionSoft", "eviction-soft", "", honoured, "Levels below which pods are evicted after a grace period."},
+			{"evictionSoftGracePeriod", "eviction-soft-grace-period", "", honoured, "That period, for each signal."},
+			{"evictionMaxPodGracePeriod", "eviction-max-pod-grace-period", "", honoured, "Most seconds that a pod gets to stop in a soft eviction; below 0 means its own."},
+			{"evictionMinimumReclaim", "eviction-minimum-reclaim", "", honoured, "How far above its threshold a signal is brought, once evictions have begun."},
+			{"evictionPressureTransitionPeriod", "eviction-pressure-transition-period", "5m0s", honoured, "How long a pressure condition outlasts its cause."},
+			{"kernelMemcgNotification", "kernel-memcg-notification", "", ignored, "Memory is always watched by notification."},
+			{"shutdownGracePeriod", "", "", honoured, "How long the machine's shutdown waits for pods to stop."},
+			{"shutdownGracePeriodCriticalPods", "", "", honoured, "The last part of that time, which is for critical pods."},
+			{"shutdownGracePeriodByPodPriority", "", "", honoured, "In place of those two, a period for each range of priorities."},
 		}},
 		{"The agent's log", []setting{
 			{"logging.verbosity", "v", "", honoured, "Log level."},

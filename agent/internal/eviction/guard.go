@@ -1,0 +1,234 @@
+package eviction
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/podstate"
+)
+
+const (
+	// period is the longest time between two measurements, and leastPeriod the shortest.
+	period, leastPeriod = 10 * time.Second, 100 * time.Millisecond
+	// leakRate is the fastest growth, in bytes a second, that is noticed in time
+	// with no help from the kernel, which is silent while a leak displaces cache.
+	leakRate = 1 << 30
+	// alarmSlack is how far an alarm's level may drift before it is set anew.
+	alarmSlack = 16 << 20
+	// cleanUpPatience is how long after its deadline an evicted pod is waited for.
+	cleanUpPatience = 30 * time.Second
+	// settling lets the runtime and the kernel finish freeing what was removed.
+	settling = time.Second
+	// layerPatience covers the period at which a runtime sizes writable layers.
+	layerPatience = 12 * time.Second
+)
+
+// A guard watches the thresholds of one condition. Its state belongs to its goroutine.
+type guard struct {
+	*Manager
+	condition  v1.NodeConditionType
+	thresholds []*threshold
+	wake       chan struct{}
+
+	lastCrossed time.Time
+	victim      *victim   // the last one, until what it held is free
+	restUntil   time.Time // no pod is chosen before this
+	alarms      map[Signal]alarm
+	faults      map[string]string // as last logged
+}
+
+type victim struct {
+	uid      types.UID
+	deadline time.Time
+	hard     bool
+}
+
+type alarm struct {
+	headroom int64
+	cancel   context.CancelFunc
+}
+
+func (g *guard) run(ctx context.Context) {
+	for {
+		g.observe(ctx)
+		if t := g.due(); !g.waiting(t) && t != nil {
+			g.relieve(ctx, t)
+		}
+		g.setAlarms(ctx)
+		began := time.Now()
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(g.pause()):
+		case <-g.wake:
+			sleep(ctx, leastPeriod/10-time.Since(began)) // The kernel may call without end.
+		}
+	}
+}
+
+func (g *guard) observe(ctx context.Context) {
+	levels := map[Signal]Level{}
+	for _, t := range g.thresholds {
+		level, known := levels[t.signal]
+		if !known {
+			var err error
+			if level, err = g.Meter.Level(ctx, t.signal); err != nil {
+				level = Level{} // No pod is evicted on ignorance.
+			}
+			g.report(ctx, "Cannot measure a signal, so its thresholds are not enforced", t.signal, err)
+			levels[t.signal] = level
+		}
+		if t.observe(level, time.Now()); !t.since.IsZero() {
+			g.lastCrossed = time.Now()
+		}
+	}
+	crossed := slices.ContainsFunc(g.thresholds, func(t *threshold) bool { return !t.since.IsZero() })
+	g.setPressure(g.condition, crossed || !g.lastCrossed.IsZero() && time.Since(g.lastCrossed) < g.Config.EvictionPressureTransitionPeriod.Duration)
+}
+
+// report logs a fault once, until it changes.
+func (g *guard) report(ctx context.Context, what string, signal Signal, err error) {
+	if key := what + string(signal); err == nil {
+		delete(g.faults, key)
+	} else if g.faults[key] != err.Error() && ctx.Err() == nil {
+		g.faults[key] = err.Error()
+		klog.FromContext(ctx).Error(err, what, "signal", signal)
+	}
+}
+
+// due returns the most urgent threshold that calls for an eviction, or nil.
+func (g *guard) due() *threshold {
+	for _, t := range g.thresholds {
+		if t.due {
+			return t
+		}
+	}
+	return nil
+}
+
+// waiting reports whether the last eviction has yet to show its effect. A hard
+// threshold does not wait out a soft eviction's grace.
+func (g *guard) waiting(t *threshold) bool {
+	v := g.victim
+	if v == nil {
+		return time.Now().Before(g.restUntil)
+	}
+	if t != nil && t.hard && !v.hard && v.deadline.After(time.Now()) {
+		return false
+	}
+	busy := slices.ContainsFunc(g.Pods.Everything(), func(s *podstate.Snapshot) bool {
+		return s.Pod.UID == v.uid && (s.Stage < podstate.Stopped || slices.ContainsFunc(s.Timeline, func(m podstate.Moment) bool { return m.Ongoing }))
+	})
+	if !busy || time.Since(v.deadline) > cleanUpPatience {
+		// The level at hand was read before this was known.
+		g.victim, g.restUntil = nil, time.Now().Add(leastPeriod)
+		if g.condition == v1.NodeDiskPressure {
+			g.restUntil = time.Now().Add(settling)
+		}
+	}
+	return true
+}
+
+// relieve frees what it can without harm, and otherwise evicts one pod.
+func (g *guard) relieve(ctx context.Context, t *threshold) {
+	node := &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: g.Config.NodeName}}
+	g.Events.AnnotatedEvent(node, nil, v1.EventTypeWarning, "EvictionThresholdMet", fmt.Sprintf("Attempting to reclaim %s", t.signal.resource()))
+	disk := g.condition == v1.NodeDiskPressure
+	if disk && g.Reclaim(ctx, t.signal == ImageSpace || t.signal == ImageInodes) {
+		sleep(ctx, settling)
+	}
+	ranked := g.rank(ctx, t.signal)
+	if disk {
+		g.observe(ctx) // Both took a while.
+	}
+	switch {
+	case !t.due || ctx.Err() != nil:
+		return
+	case len(ranked) == 0:
+		klog.FromContext(ctx).Info("An eviction threshold is crossed, but no pod may be evicted", "signal", t.signal)
+		if g.restUntil = time.Now().Add(period); !disk && t.hard {
+			g.restUntil = time.Now().Add(settling) // The next pod to start may be the last straw.
+		}
+		return
+	case time.Since(t.since) < layerPatience && slices.ContainsFunc(ranked, func(c candidate) bool { return !c.AsOf.IsZero() && c.AsOf.Before(t.since) }):
+		g.restUntil = time.Now().Add(2 * settling) // Figures from before the disk filled would blame the wrong pod.
+		return
+	}
+	first := ranked[0]
+	ending := podstate.Ending{Disruption: v1.PodReasonTerminationByKubelet, Deadline: time.Now(), Abrupt: t.hard && g.condition == v1.NodeMemoryPressure}
+	if !t.hard {
+		grace := podstate.GracePeriod(first.Pod)
+		if limit := g.Config.EvictionMaxPodGracePeriod; limit >= 0 {
+			grace = min(grace, podstate.Seconds(int64(limit)))
+		}
+		ending.Deadline = ending.Deadline.Add(grace)
+	}
+	var annotations map[string]string
+	ending.Message, annotations = explain(t, first)
+	g.evict(ctx, first.Snapshot, string(t.signal), ending, annotations)
+	g.victim = &victim{first.Pod.UID, ending.Deadline, t.hard}
+}
+
+// headroom returns how far a signal is from its nearest threshold that is not crossed.
+func (g *guard) headroom(signal Signal) (least int64, found bool) {
+	for _, t := range g.thresholds {
+		if room := t.level.Available - t.floor.of(t.level); t.signal == signal && t.level.Capacity > 0 && room >= 0 && (!found || room < least) {
+			least, found = room, true
+		}
+	}
+	return least, found
+}
+
+func (g *guard) setAlarms(ctx context.Context) {
+	for _, signal := range []Signal{Memory, PodsMemory} {
+		room, found := g.headroom(signal)
+		old, set := g.alarms[signal]
+		if drift := max(room-old.headroom, old.headroom-room); !found || set && drift < max(alarmSlack, room/8) {
+			continue
+		}
+		if set {
+			old.cancel()
+		}
+		armed, cancel := context.WithCancel(ctx)
+		g.alarms[signal] = alarm{room, cancel}
+		g.report(ctx, "The kernel will not announce a shortage of memory, so it is only polled", signal, g.Meter.Alarm(armed, signal, room, func() {
+			select {
+			case g.wake <- struct{}{}:
+			default:
+			}
+		}))
+	}
+}
+
+// pause returns how long the node can be left alone.
+func (g *guard) pause() time.Duration {
+	pause := period
+	until := func(at time.Time) {
+		if d := time.Until(at); d > 0 {
+			pause = min(pause, d)
+		}
+	}
+	for _, t := range g.thresholds {
+		if !t.since.IsZero() {
+			until(t.since.Add(t.grace))
+		}
+	}
+	until(g.restUntil)
+	until(g.lastCrossed.Add(g.Config.EvictionPressureTransitionPeriod.Duration))
+	for _, signal := range []Signal{Memory, PodsMemory} {
+		if room, found := g.headroom(signal); found && room/leakRate < int64(period/time.Second) {
+			pause = min(pause, time.Duration(float64(room)/leakRate*float64(time.Second)))
+		}
+	}
+	if g.victim != nil {
+		pause = min(pause, 2*leastPeriod)
+	}
+	return max(pause, leastPeriod)
+}

@@ -1,0 +1,199 @@
+package eviction
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"math"
+	"path/filepath"
+	"time"
+
+	"google.golang.org/grpc"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/usage"
+)
+
+// statsPatience bounds the wait for one pod's figures: its shim may hang.
+const statsPatience = 5 * time.Second
+
+// A Machine is the [Meter] of the real node.
+type Machine struct {
+	RootDir string
+	// ImageFS measures the file system of images and writable layers.
+	ImageFS func(context.Context) (usage.Disk, error)
+	Cgroups interface {
+		usage.Layout
+		Capacity() v1.ResourceList
+		PodsCgroup() string
+		CgroupParent(*v1.Pod) string
+		ContainerCgroup(pod *v1.Pod, id string) string
+	}
+	Runtime interface {
+		ListContainerStats(context.Context, *cri.ListContainerStatsRequest, ...grpc.CallOption) (*cri.ListContainerStatsResponse, error)
+	}
+	VolumePath func(uid types.UID, name string) (string, error)
+}
+
+func signed(n uint64) int64 { return int64(min(n, math.MaxInt64)) } //nolint:gosec // It is in range.
+
+func (m *Machine) cgroups() usage.Cgroups { return usage.Cgroups{Layout: m.Cgroups} }
+
+func (m *Machine) cgroupOf(signal Signal) string {
+	if signal == PodsMemory {
+		return m.Cgroups.PodsCgroup()
+	}
+	return "/"
+}
+
+// Level implements [Meter].
+func (m *Machine) Level(ctx context.Context, signal Signal) (Level, error) {
+	switch signal.condition() {
+	case v1.NodeMemoryPressure:
+		if m.cgroupOf(signal) == "" {
+			return Level{}, nil
+		}
+		memory, err := m.cgroups().Memory(m.cgroupOf(signal))
+		all := m.Cgroups.Capacity()
+		capacity := all.Memory().Value()
+		if memory.Limit > 0 {
+			capacity = min(capacity, signed(memory.Limit))
+		}
+		return Level{max(capacity-signed(memory.WorkingSet), 0), capacity}, err
+	case v1.NodePIDPressure:
+		current, limit, err := usage.Proc("/proc").Tasks()
+		return Level{signed(limit) - signed(current), signed(limit)}, err
+	}
+	disk, err := m.disk(ctx, signal)
+	if signal.resource() == resourceInodes {
+		return Level{signed(disk.InodesFree), signed(disk.Inodes)}, err
+	}
+	return Level{signed(disk.Available), signed(disk.Capacity)}, err
+}
+
+func (m *Machine) disk(ctx context.Context, signal Signal) (usage.Disk, error) {
+	if signal == ImageSpace || signal == ImageInodes {
+		return m.ImageFS(ctx)
+	}
+	return usage.FileSystem(m.RootDir)
+}
+
+// Use implements [Meter].
+func (m *Machine) Use(ctx context.Context, signal Signal, s *podstate.Snapshot) (Use, error) {
+	switch signal.condition() {
+	case v1.NodeMemoryPressure:
+		return m.memory(ctx, s)
+	case v1.NodePIDPressure:
+		if parent := m.Cgroups.CgroupParent(s.Pod); parent != "" {
+			tasks, err := m.cgroups().Tasks(parent)
+			return Use{Total: signed(tasks)}, unlessGone(err)
+		}
+		return Use{}, nil
+	}
+	short, err := m.disk(ctx, signal)
+	if err != nil {
+		return Use{}, err
+	}
+	return m.storage(ctx, s, signal.resource() == resourceInodes, func(d usage.Disk) bool { return d.Device == short.Device })
+}
+
+// Storage implements [Meter].
+func (m *Machine) Storage(ctx context.Context, s *podstate.Snapshot) (Use, error) {
+	return m.storage(ctx, s, false, func(usage.Disk) bool { return true })
+}
+
+// unlessGone forgives the absence of what a pod has yet to make, or has lost.
+func unlessGone(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+func (m *Machine) memory(ctx context.Context, s *podstate.Snapshot) (Use, error) {
+	use := Use{Containers: map[string]int64{}}
+	parent := m.Cgroups.CgroupParent(s.Pod)
+	if parent == "" { // Without cgroupsPerQOS only the runtime knows where its containers are.
+		all, err := m.stats(ctx, s)
+		for _, stats := range all {
+			used := signed(stats.GetMemory().GetWorkingSetBytes().GetValue())
+			use.Containers[stats.GetAttributes().GetMetadata().GetName()] += used
+			use.Total += used
+		}
+		return use, err
+	}
+	for _, run := range s.Seen.Runs {
+		if !run.Alive() {
+			continue
+		}
+		if path := m.Cgroups.ContainerCgroup(s.Pod, run.ID); path != "" {
+			memory, _ := m.cgroups().Memory(path) // It only adds detail to the message.
+			use.Containers[run.Name] = signed(memory.WorkingSet)
+		}
+	}
+	memory, err := m.cgroups().Memory(parent)
+	use.Total = signed(memory.WorkingSet)
+	return use, unlessGone(err)
+}
+
+// stats returns the runtime's figures for a pod's live containers.
+func (m *Machine) stats(ctx context.Context, s *podstate.Snapshot) (live []*cri.ContainerStats, _ error) {
+	if s.SandboxID == "" || !s.Seen.AnyAlive() {
+		return nil, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, statsPatience)
+	defer cancel()
+	reply, err := m.Runtime.ListContainerStats(ctx, &cri.ListContainerStatsRequest{Filter: &cri.ContainerStatsFilter{PodSandboxId: s.SandboxID}})
+	for _, stats := range reply.GetStats() {
+		if run := s.Seen.ByID(stats.GetAttributes().GetId()); run != nil && run.Alive() {
+			live = append(live, stats)
+		}
+	}
+	return live, err
+}
+
+// storage adds up a pod's writable layers, logs and local volumes, as far as
+// their file systems count.
+func (m *Machine) storage(ctx context.Context, s *podstate.Snapshot, inodes bool, counts func(usage.Disk) bool) (use Use, all error) {
+	use.Containers, use.Volumes = map[string]int64{}, map[string]int64{}
+	add := func(to map[string]int64, name string, bytes, files uint64) {
+		if inodes {
+			bytes = files
+		}
+		to[name] += signed(bytes)
+		use.Total += signed(bytes)
+	}
+	addFolder := func(to map[string]int64, name, path string) {
+		disk, err := usage.FileSystem(path)
+		if err == nil && counts(disk) {
+			disk, err = usage.Folder(ctx, path)
+			add(to, name, disk.Used, disk.InodesUsed)
+		}
+		all = errors.Join(all, unlessGone(err))
+	}
+	for c := range podstate.Containers(s.Pod) {
+		addFolder(use.Containers, c.Name, filepath.Join(s.LogDir, c.Name))
+	}
+	for _, volume := range s.Pod.Spec.Volumes {
+		if volume.ConfigMap != nil || volume.EmptyDir != nil && volume.EmptyDir.Medium == v1.StorageMediumDefault {
+			if path, err := m.VolumePath(s.Pod.UID, volume.Name); err == nil { // Otherwise it is not set up.
+				addFolder(use.Volumes, volume.Name, path)
+			}
+		}
+	}
+	if layers, err := m.ImageFS(ctx); err != nil || !counts(layers) {
+		return use, errors.Join(all, err)
+	}
+	live, err := m.stats(ctx, s)
+	for _, stats := range live {
+		layer := stats.GetWritableLayer()
+		add(use.Containers, stats.GetAttributes().GetMetadata().GetName(), layer.GetUsedBytes().GetValue(), layer.GetInodesUsed().GetValue())
+		if at := time.Unix(0, layer.GetTimestamp()); use.AsOf.IsZero() || at.Before(use.AsOf) {
+			use.AsOf = at
+		}
+	}
+	return use, errors.Join(all, err)
+}

@@ -1,0 +1,83 @@
+package eviction
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
+	resourcehelper "k8s.io/component-helpers/resource"
+	"k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/podstate"
+)
+
+// A candidate is a pod that may be evicted.
+type candidate struct {
+	*podstate.Snapshot
+	Use
+	request int64
+}
+
+// rank returns the pods that may be evicted, the first to go first: those over
+// their request, then by priority, then by their excess over the request.
+func (m *Manager) rank(ctx context.Context, signal Signal) []candidate {
+	var all []candidate
+	for _, s := range m.Pods.Everything() {
+		if evictable(s, time.Now()) {
+			request := resourcehelper.PodRequests(s.Pod, resourcehelper.PodResourcesOptions{})[signal.resource()]
+			all = append(all, candidate{Snapshot: s, request: request.Value()})
+		}
+	}
+	var group errgroup.Group
+	group.SetLimit(4)
+	for i := range all {
+		group.Go(func() (err error) {
+			all[i].Use, err = m.Meter.Use(ctx, signal, all[i].Snapshot)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot measure every pod; ranking them by what is known", "signal", signal)
+	}
+	within := func(c candidate) int {
+		if c.Total > c.request {
+			return 0
+		}
+		return 1
+	}
+	slices.SortStableFunc(all, func(a, b candidate) int {
+		return cmp.Or(cmp.Compare(within(a), within(b)),
+			cmp.Compare(corev1.PodPriority(a.Pod), corev1.PodPriority(b.Pod)),
+			cmp.Compare(b.Total-b.request, a.Total-a.request))
+	})
+	return all
+}
+
+// explain gives the figures that decided an eviction. Tools match on the first
+// sentence and on the annotations.
+func explain(t *threshold, c candidate) (message string, annotations map[string]string) {
+	name, format := t.signal.resource(), t.signal.format
+	message = fmt.Sprintf("The node was low on resource: %s. Threshold quantity: %s, available: %s (%s). The pod was using %s",
+		name, format(t.floor.of(t.level)), format(t.level.Available), t.signal, format(c.Total))
+	if name != v1.ResourceMemory && name != v1.ResourceEphemeralStorage {
+		return message + ".", map[string]string{"starved_resource": string(name)}
+	}
+	message += fmt.Sprintf(", request is %s.", format(c.request))
+	var offenders, uses []string
+	for container := range podstate.Containers(c.Pod) {
+		request := container.Resources.Requests[name]
+		if used := c.Containers[container.Name]; used > request.Value() {
+			message += fmt.Sprintf(" Container %s was using %s, request is %s.", container.Name, format(used), request.String())
+			offenders, uses = append(offenders, container.Name), append(uses, format(used))
+		}
+	}
+	return message, map[string]string{
+		"starved_resource": string(name), "offending_containers": strings.Join(offenders, ","), "offending_containers_usage": strings.Join(uses, ","),
+	}
+}

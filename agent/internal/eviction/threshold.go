@@ -1,0 +1,156 @@
+package eviction
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"deckhand/agent/internal/config"
+)
+
+// A Signal is something that the node can run short of, by its name in the configuration.
+type Signal string
+
+// The signals. Those of containerfs are not among them: containers' layers lie
+// on the image file system, so its thresholds guard them.
+const (
+	Memory      Signal = "memory.available"
+	PodsMemory  Signal = "allocatableMemory.available"
+	NodeSpace   Signal = "nodefs.available"
+	ImageSpace  Signal = "imagefs.available"
+	NodeInodes  Signal = "nodefs.inodesFree"
+	ImageInodes Signal = "imagefs.inodesFree"
+	PIDs        Signal = "pid.available"
+)
+
+const (
+	resourceInodes v1.ResourceName = "inodes"
+	resourcePIDs   v1.ResourceName = "pids"
+)
+
+func (s Signal) resource() v1.ResourceName {
+	switch s {
+	case Memory, PodsMemory:
+		return v1.ResourceMemory
+	case NodeSpace, ImageSpace:
+		return v1.ResourceEphemeralStorage
+	case NodeInodes, ImageInodes:
+		return resourceInodes
+	default:
+		return resourcePIDs
+	}
+}
+
+func (s Signal) condition() v1.NodeConditionType {
+	switch s.resource() {
+	case v1.ResourceMemory:
+		return v1.NodeMemoryPressure
+	case resourcePIDs:
+		return v1.NodePIDPressure
+	default:
+		return v1.NodeDiskPressure
+	}
+}
+
+// format writes an amount of the signal's resource.
+func (s Signal) format(n int64) string {
+	if r := s.resource(); r == resourceInodes || r == resourcePIDs {
+		return strconv.FormatInt(n, 10)
+	}
+	return formatBytes(n)
+}
+
+func formatBytes(n int64) string {
+	if n >= 1<<20 {
+		n &^= 1<<10 - 1 // So that it has a unit.
+	}
+	return resource.NewQuantity(n, resource.BinarySI).String()
+}
+
+// A Level is how much there is of a signal. With no capacity it is unknown.
+type Level struct{ Available, Capacity int64 }
+
+// An amount is a quantity, or a share of the capacity.
+type amount struct {
+	fixed int64
+	share float64
+}
+
+func parseAmount(text string) (amount, error) {
+	if text == "" {
+		return amount{}, nil
+	}
+	if number, is := strings.CutSuffix(text, "%"); is {
+		percent, err := strconv.ParseFloat(number, 64)
+		return amount{share: percent / 100}, err
+	}
+	quantity, err := resource.ParseQuantity(text)
+	return amount{fixed: quantity.Value()}, err
+}
+
+func (a amount) of(level Level) int64 { return a.fixed + int64(a.share*float64(level.Capacity)) }
+
+// A threshold is a rule and how it stands.
+type threshold struct {
+	signal         Signal
+	floor, reclaim amount
+	hard           bool
+	grace          time.Duration
+
+	level Level
+	since time.Time // when it was crossed; zero while it is not
+	due   bool      // it has been crossed for its grace period
+}
+
+// observe takes a new level. A threshold that has come due stays crossed until
+// the minimum reclaim is available on top of it.
+func (t *threshold) observe(level Level, now time.Time) {
+	goal := t.floor.of(level)
+	if t.due {
+		goal += t.reclaim.of(level)
+	}
+	if t.level = level; level.Capacity <= 0 || level.Available >= goal {
+		t.since, t.due = time.Time{}, false
+		return
+	}
+	if t.since.IsZero() {
+		t.since = now
+	}
+	t.due = now.Sub(t.since) >= t.grace
+}
+
+// thresholds returns those in force, the hard ones first.
+func thresholds(cfg *config.Config, podsLimited bool) ([]*threshold, error) {
+	var all []*threshold
+	for _, hard := range []bool{true, false} {
+		for _, signal := range []Signal{Memory, PodsMemory, NodeSpace, ImageSpace, NodeInodes, ImageInodes, PIDs} {
+			floors, name := cfg.EvictionSoft, string(signal)
+			if hard {
+				floors = cfg.EvictionHard
+			}
+			if _, own := floors[name]; signal == PodsMemory && hard && podsLimited && !own {
+				name = string(Memory) // The pods reach their joint limit before the machine is full.
+			}
+			t := &threshold{signal: signal, hard: hard}
+			var err error
+			if t.floor, err = parseAmount(floors[name]); err == nil {
+				t.reclaim, err = parseAmount(cfg.EvictionMinimumReclaim[name])
+			}
+			if err == nil && (t.floor == amount{} || t.floor.share == 1) {
+				continue
+			}
+			if err == nil && !hard {
+				t.grace, err = time.ParseDuration(cfg.EvictionSoftGracePeriod[name])
+			}
+			if err != nil {
+				return nil, fmt.Errorf("the eviction settings for %s: %w", name, err)
+			}
+			all = append(all, t)
+		}
+	}
+	return all, nil
+}

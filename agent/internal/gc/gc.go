@@ -1,0 +1,144 @@
+// Package gc removes what no pod needs any more: unused images, dead containers
+// beyond the node's limits, and dangling links to logs.
+//
+// Each pod's worker already removes its own old runs, sandboxes, cgroup and
+// folders. Containers are removed by asking that worker, so their logs go with
+// them and their outcome is remembered.
+package gc
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/klog/v2"
+
+	"deckhand/agent/internal/config"
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/usage"
+	"deckhand/internal/record"
+)
+
+const (
+	// period is that of containers and links; images have every imageTurn-th turn.
+	period    = time.Minute
+	imageTurn = 5
+	// askPatience bounds a question on which an eviction waits.
+	askPatience = 5 * time.Second
+	// reclaimPatience bounds all removals on which an eviction waits.
+	reclaimPatience = time.Minute
+)
+
+// Runtime is what the collector calls on the container runtime.
+type Runtime interface {
+	ListContainers(context.Context, *cri.ListContainersRequest, ...grpc.CallOption) (*cri.ListContainersResponse, error)
+	ListImages(context.Context, *cri.ListImagesRequest, ...grpc.CallOption) (*cri.ListImagesResponse, error)
+	ImageStatus(context.Context, *cri.ImageStatusRequest, ...grpc.CallOption) (*cri.ImageStatusResponse, error)
+	RemoveImage(context.Context, *cri.RemoveImageRequest, ...grpc.CallOption) (*cri.RemoveImageResponse, error)
+	ImageFsInfo(context.Context, *cri.ImageFsInfoRequest, ...grpc.CallOption) (*cri.ImageFsInfoResponse, error)
+}
+
+// Options configure a [Collector].
+type Options struct {
+	Config  *config.Config
+	Runtime Runtime
+	Pods    interface {
+		Everything() []*podstate.Snapshot
+		Discard(uid types.UID, ids []string)
+	}
+	Events interface {
+		Event(about runtime.Object, eventType, reason, message string)
+	}
+	FileSystem         func(path string) (usage.Disk, error)
+	RecordPath, BootID string
+	// ImageRemoved hears of each image that was removed, for its "age" or for "space".
+	ImageRemoved func(reason string)
+}
+
+// A Collector collects the garbage of one node. It is safe for concurrent use.
+type Collector struct {
+	Options
+	record record.File[map[string]history]
+
+	// pass is held for the whole of a collection of images, and guards these.
+	pass   sync.Mutex
+	images map[string]history // by id
+	listed bool               // since the agent started
+
+	mu       sync.Mutex
+	used     map[string]time.Time // by id, since the last pass
+	imageDir string
+}
+
+// New returns a collector that has not yet done anything.
+func New(options Options) *Collector {
+	return &Collector{
+		Options: options, used: map[string]time.Time{},
+		record: record.File[map[string]history]{Path: options.RecordPath, Version: recordVersion, BootID: options.BootID},
+	}
+}
+
+// Run collects until ctx ends.
+func (c *Collector) Run(ctx context.Context) {
+	for turn := 0; ; turn++ {
+		c.limitDeadContainers()
+		if err := c.removeDanglingLinks(); err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot remove dangling links to logs")
+		}
+		if turn%imageTurn == 0 {
+			c.collectImages(ctx)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(period):
+		}
+	}
+}
+
+// Reclaim removes all dead containers that their pods can spare and, if asked
+// to, all unused images. It reports whether it removed anything.
+func (c *Collector) Reclaim(ctx context.Context, images bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, reclaimPatience)
+	defer cancel()
+	some := c.removeDeadContainers(ctx) // First, since they hold their images.
+	if images {
+		removed, err := c.removeImages(ctx, func() bool { return true })
+		if some = some || removed > 0; err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot remove every unused image")
+		}
+	}
+	return some
+}
+
+// ImageFS measures the file system of images. The runtime is asked only where that is.
+func (c *Collector) ImageFS(ctx context.Context) (usage.Disk, error) {
+	c.mu.Lock()
+	dir := c.imageDir
+	c.mu.Unlock()
+	if dir == "" {
+		ctx, cancel := context.WithTimeout(ctx, askPatience)
+		defer cancel()
+		reply, err := c.Runtime.ImageFsInfo(ctx, &cri.ImageFsInfoRequest{})
+		if err != nil {
+			return usage.Disk{}, err
+		}
+		if len(reply.GetImageFilesystems()) == 0 {
+			return usage.Disk{}, errors.New("the runtime names no image file system")
+		}
+		dir = reply.GetImageFilesystems()[0].GetFsId().GetMountpoint()
+	}
+	disk, err := c.FileSystem(dir)
+	if err != nil {
+		dir = ""
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.imageDir = dir
+	return disk, err
+}
