@@ -61,6 +61,9 @@ test-cluster: all
 	test/lab/install cluster
 	go test -tags cluster -timeout 25m ./test/cluster
 
+test-vm: $(BIN)/deckhand
+	test/vm/run
+
 lint:
 	go vet -tags root,cluster,vm ./...
 	golangci-lint run
