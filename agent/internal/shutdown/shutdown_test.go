@@ -1,0 +1,146 @@
+package shutdown
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+
+	"deckhand/agent/internal/config/configtest"
+	"deckhand/agent/internal/podstate"
+)
+
+// A machine is logind and the pods, which stop only when killed.
+type machine struct {
+	*Manager
+	began   time.Time
+	signals chan bool
+	hangUp  chan struct{}
+
+	mu        sync.Mutex
+	pods      []*podstate.Snapshot
+	deadlines map[types.UID]time.Time
+	log       []string
+}
+
+func run(t *testing.T, fields string, test func(*testing.T, *machine)) {
+	cfg := configtest.New(t, fields)
+	synctest.Test(t, func(t *testing.T) {
+		m := &machine{began: time.Now(), signals: make(chan bool), hangUp: make(chan struct{}), deadlines: map[types.UID]time.Time{}}
+		m.Manager = New(Options{
+			Config: cfg, Pods: m, Events: m, Changed: func() {}, Unwritten: func() int { return 0 },
+			Connect: func(_ context.Context, delay time.Duration) (Session, error) {
+				m.note("connect for %v", delay)
+				return m, nil
+			},
+		})
+		go m.Run(t.Context())
+		synctest.Wait()
+		test(t, m)
+	})
+}
+
+func (m *machine) note(format string, args ...any) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.log = append(m.log, fmt.Sprintf("%v: ", time.Since(m.began))+fmt.Sprintf(format, args...))
+}
+
+func (m *machine) add(name string, priority int32, grace int64, source podstate.Source) {
+	pod := &v1.Pod{Spec: v1.PodSpec{Priority: &priority, TerminationGracePeriodSeconds: &grace}}
+	pod.UID = types.UID(name)
+	m.pods = append(m.pods, &podstate.Snapshot{Pod: pod, Stage: podstate.Active, Memory: podstate.Memory{Origin: podstate.Origin{Source: source}}})
+}
+
+func (m *machine) Inhibit() (func(), error)                     { m.note("lock"); return func() { m.note("unlock") }, nil }
+func (m *machine) Close()                                       {}
+func (m *machine) Renew(uid types.UID)                          { m.note("renew %s", uid) }
+func (m *machine) Event(runtime.Object, string, string, string) {}
+
+func (m *machine) Next(ctx context.Context) (bool, error) {
+	select {
+	case down := <-m.signals:
+		return down, nil
+	case <-m.hangUp:
+		return false, errors.New("hung up")
+	case <-ctx.Done():
+		return false, ctx.Err()
+	}
+}
+
+func (m *machine) End(uid types.UID, ending podstate.Ending) {
+	m.note("%s gets %v", uid, time.Until(ending.Deadline))
+	m.deadlines[uid] = ending.Deadline
+}
+
+func (m *machine) Everything() []*podstate.Snapshot {
+	for _, s := range m.pods {
+		if at, has := m.deadlines[s.Pod.UID]; has && !at.After(time.Now()) {
+			s.Stage = podstate.Stopped
+		}
+	}
+	return slices.Clone(m.pods)
+}
+
+func (m *machine) expect(t *testing.T, want ...string) {
+	t.Helper()
+	time.Sleep(time.Hour)
+	synctest.Wait()
+	if diff := cmp.Diff(want, m.log); diff != "" {
+		t.Error(diff)
+	}
+}
+
+const twoGroups = "shutdownGracePeriod: 30s\nshutdownGracePeriodCriticalPods: 10s"
+
+func TestCriticalPodsStopLastEvenIfTheBusHasGone(t *testing.T) {
+	run(t, twoGroups, func(t *testing.T, m *machine) {
+		m.add("critical", criticalPriority, 300, podstate.FromAPI)
+		m.add("slow", -1, 300, podstate.FromAPI)
+		m.add("quick", 1000, 5, podstate.FromAPI)
+		m.signals <- true
+		m.hangUp <- struct{}{}
+		m.expect(t, "0s: connect for 33s", "0s: lock", "0s: slow gets 20s", "0s: quick gets 5s", "1s: connect for 33s", "20s: critical gets 10s", "30s: unlock")
+		if m.Unready() == nil || m.Admit(&v1.Pod{}).Reason != "NodeShutdown" {
+			t.Error("the node is open to pods")
+		}
+	})
+}
+
+func TestAGroupEndsAsSoonAsItsPodsHave(t *testing.T) {
+	run(t, `shutdownGracePeriodByPodPriority: [{priority: 100, shutdownGracePeriodSeconds: 7},
+  {priority: 50, shutdownGracePeriodSeconds: 60}, {priority: 0, shutdownGracePeriodSeconds: 60}]`, func(t *testing.T, m *machine) {
+		m.add("high", 100, 30, podstate.FromAPI)
+		m.add("low", 49, 2, podstate.FromAPI)
+		m.signals <- true
+		m.expect(t, "0s: connect for 2m10s", "0s: lock", "0s: low gets 2s", "2s: high gets 7s", "9s: unlock")
+	})
+}
+
+func TestACancelledShutdownSparesTheRest(t *testing.T) {
+	run(t, twoGroups, func(t *testing.T, m *machine) {
+		m.add("critical", criticalPriority, 30, podstate.FromFile)
+		m.add("static", 0, 30, podstate.FromFile)
+		m.add("managed", 0, 30, podstate.FromAPI)
+		m.signals <- true
+		time.Sleep(time.Second)
+		m.signals <- false
+		m.expect(t, "0s: connect for 33s", "0s: lock", "0s: static gets 20s", "0s: managed gets 20s", "1s: unlock", "1s: renew static", "1s: lock")
+		if m.Unready() != nil || m.Admit(&v1.Pod{}) != nil {
+			t.Error("the node is closed to pods")
+		}
+	})
+}
+
+func TestWithNoGracePeriodLogindIsLeftAlone(t *testing.T) {
+	run(t, "", func(t *testing.T, m *machine) { m.expect(t) })
+}
