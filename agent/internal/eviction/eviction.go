@@ -63,8 +63,8 @@ type Options struct {
 	}
 	// SetPressure hears of each change of the conditions that hold.
 	SetPressure func([]v1.NodeConditionType)
-	// Reclaim frees what no pod needs on the image file system or, if that is
-	// another, on the node's. It reports whether it removed anything.
+	// Reclaim frees what no pod needs on the node's file system and, if asked,
+	// on that of images. It reports whether it removed anything.
 	Reclaim func(ctx context.Context, imageFS bool) bool
 	// Evicted hears of each eviction, with the signal or the kind of limit.
 	Evicted func(cause string)

@@ -141,7 +141,8 @@ func (g *guard) relieve(ctx context.Context, t *threshold) {
 	node := &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: g.Config.NodeName}}
 	g.Events.AnnotatedEvent(node, nil, v1.EventTypeWarning, "EvictionThresholdMet", fmt.Sprintf("Attempting to reclaim %s", t.signal.resource()))
 	disk := g.condition == v1.NodeDiskPressure
-	if disk && g.Reclaim(ctx, t.signal == ImageSpace || t.signal == ImageInodes) {
+	imageFS := slices.ContainsFunc(g.thresholds, func(t *threshold) bool { return t.due && (t.signal == ImageSpace || t.signal == ImageInodes) })
+	if disk && g.Reclaim(ctx, imageFS) {
 		sleep(ctx, settling)
 	}
 	ranked := g.rank(ctx, t.signal)

@@ -101,13 +101,16 @@ func (c *Collector) Run(ctx context.Context) {
 	}
 }
 
-// Reclaim removes all dead containers that their pods can spare and, if asked
-// to, all unused images. It reports whether it removed anything.
-func (c *Collector) Reclaim(ctx context.Context, images bool) bool {
+// Reclaim removes all dead containers that their pods can spare and, if their
+// file system is short or is the node's, all unused images. It reports whether
+// it removed anything.
+func (c *Collector) Reclaim(ctx context.Context, imageFS bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, reclaimPatience)
 	defer cancel()
 	some := c.removeDeadContainers(ctx) // First, since they hold their images.
-	if images {
+	images, imagesErr := c.ImageFS(ctx)
+	root, rootErr := c.FileSystem(c.Config.RootDir)
+	if imageFS || imagesErr == nil && rootErr == nil && images.Device == root.Device {
 		removed, err := c.removeImages(ctx, func() bool { return true })
 		if some = some || removed > 0; err != nil {
 			klog.FromContext(ctx).Error(err, "Cannot remove every unused image")

@@ -126,6 +126,18 @@ func TestReclaimSparesWhatIsOrWillBeInUse(t *testing.T) {
 	})
 }
 
+func TestImagesGoForTheNodesFileSystemOnlyIfTheyAreOnIt(t *testing.T) {
+	run(t, "", nil, func(t *testing.T, n *node) {
+		n.images = []string{"a"}
+		n.FileSystem = func(path string) (usage.Disk, error) { return usage.Disk{Device: uint64(len(path))}, nil }
+		n.Reclaim(t.Context(), false)
+		n.expect(t)
+		n.FileSystem = func(string) (usage.Disk, error) { return usage.Disk{Device: 1}, nil }
+		n.Reclaim(t.Context(), false)
+		n.expect(t, "a")
+	})
+}
+
 func TestNothingGoesOnIgnorance(t *testing.T) {
 	run(t, "", nil, func(t *testing.T, n *node) {
 		n.images, n.other, n.broken = []string{"a"}, 90, errors.New("unavailable")
