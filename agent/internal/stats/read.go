@@ -49,6 +49,9 @@ func (c *Collector) read(ctx context.Context, cpuDetail bool) *reading {
 	defer c.beginRound()()
 	r := &reading{}
 	byPath := func(path string, born time.Time) (*group, error) {
+		if path == "" {
+			return nil, nil
+		}
 		return c.readCgroup(c.recall(path), path, born, cpuDetail)
 	}
 	booted, _ := c.booted()
