@@ -11,15 +11,11 @@ import (
 )
 
 // Alarm implements [Meter].
-func (m *Machine) Alarm(ctx context.Context, signal Signal, headroom int64, wake func()) error {
+func (m *Machine) Alarm(ctx context.Context, signal Signal, mark int64, wake func()) error {
 	dir := m.Cgroups.CgroupDir("memory", m.cgroupOf(signal))
 	switch {
 	case !m.Cgroups.CgroupV2():
-		memory, err := m.cgroups().Memory(m.cgroupOf(signal))
-		if err != nil {
-			return err
-		}
-		return onUsage(ctx, dir, signed(memory.Usage)+headroom, wake)
+		return onUsage(ctx, dir, mark, wake)
 	case signal == PodsMemory:
 		// Cgroup v2 has no thresholds, but tells when the pods touch their limit,
 		return onPriority(ctx, filepath.Join(dir, "memory.events.local"), "", wake)

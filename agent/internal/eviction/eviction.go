@@ -38,8 +38,8 @@ type Meter interface {
 	// Storage is like Use, for the pod's ephemeral storage wherever it lies.
 	Storage(context.Context, *podstate.Snapshot) (Use, error)
 	// Alarm has wake called, until ctx ends, when the kernel has reason to
-	// think that a further headroom bytes of a memory signal are in use.
-	Alarm(ctx context.Context, signal Signal, headroom int64, wake func()) error
+	// think that a memory signal's use, with its cache, has reached a mark.
+	Alarm(ctx context.Context, signal Signal, mark int64, wake func()) error
 }
 
 // Use is what one pod has of a resource.

@@ -25,18 +25,19 @@ const mi, capacity = 1 << 20, 100 << 30
 // A node is the meter and the pods. An ended pod stops at its deadline, and frees what it used.
 type node struct {
 	*Manager
-	mu        sync.Mutex
-	available map[Signal]int64
-	broken    error
-	pods      []*podstate.Snapshot
-	uses      map[types.UID]Use
-	endings   map[types.UID]podstate.Ending
-	order     []string
-	held      []v1.NodeConditionType
-	measured  int
-	alarm     func()
-	reclaim   func(context.Context) bool
-	stuck     bool
+	mu          sync.Mutex
+	available   map[Signal]int64
+	broken      error
+	pods        []*podstate.Snapshot
+	uses        map[types.UID]Use
+	endings     map[types.UID]podstate.Ending
+	order       []string
+	held        []v1.NodeConditionType
+	measured    int
+	alarm       func()
+	reclaim     func(context.Context) bool
+	stuck       bool
+	cache, mark int64
 }
 
 func run(t *testing.T, fields string, test func(*testing.T, *node)) {
@@ -81,7 +82,7 @@ func requests(amount string) func(*v1.Pod) {
 
 func (n *node) Level(_ context.Context, signal Signal) (level Level, err error) {
 	n.do(func() {
-		level, err = Level{capacity, capacity}, n.broken
+		level, err = Level{capacity, capacity, n.cache}, n.broken
 		if left, has := n.available[signal]; has {
 			level.Available = left
 		}
@@ -98,8 +99,8 @@ func (n *node) Storage(_ context.Context, s *podstate.Snapshot) (use Use, _ erro
 	return use, nil
 }
 
-func (n *node) Alarm(_ context.Context, _ Signal, _ int64, wake func()) error {
-	n.do(func() { n.alarm = wake })
+func (n *node) Alarm(_ context.Context, _ Signal, mark int64, wake func()) error {
+	n.do(func() { n.alarm, n.mark = wake, mark })
 	return nil
 }
 
@@ -181,6 +182,17 @@ func TestTheKernelsAlarmNeedsNoPoll(t *testing.T) {
 		n.set(PodsMemory, mi)
 		n.alarm()
 		n.after(t, 0, "leak")
+	})
+}
+
+func TestTheAlarmMovesWithTheCache(t *testing.T) {
+	run(t, hardMemory, func(t *testing.T, n *node) {
+		for _, cache := range []int64{0, 50 << 30, 0} {
+			n.do(func() { n.cache = cache })
+			if n.after(t, time.Minute); n.mark != capacity-1<<30+cache+mi {
+				t.Errorf("with %d bytes of cache the alarm is at %d", cache, n.mark)
+			}
+		}
 	})
 }
 

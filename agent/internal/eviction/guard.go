@@ -22,6 +22,8 @@ const (
 	leakRate = 1 << 30
 	// alarmSlack is how far an alarm's level may drift before it is set anew.
 	alarmSlack = 16 << 20
+	// alarmOvershoot makes sure that the threshold is crossed when its alarm comes.
+	alarmOvershoot = 1 << 20
 	// cleanUpPatience is how long after its deadline an evicted pod is waited for.
 	cleanUpPatience = 30 * time.Second
 	// settling lets the runtime and the kernel finish freeing what was removed.
@@ -51,8 +53,8 @@ type victim struct {
 }
 
 type alarm struct {
-	headroom int64
-	cancel   context.CancelFunc
+	mark   int64
+	cancel context.CancelFunc
 }
 
 func (g *guard) run(ctx context.Context) {
@@ -177,29 +179,31 @@ func (g *guard) relieve(ctx context.Context, t *threshold) {
 	g.victim = &victim{first.Pod.UID, ending.Deadline, t.hard}
 }
 
-// headroom returns how far a signal is from its nearest threshold that is not crossed.
-func (g *guard) headroom(signal Signal) (least int64, found bool) {
+// headroom returns how far a signal is from its nearest threshold that is not
+// crossed, and its level. With no such threshold that is unknown.
+func (g *guard) headroom(signal Signal) (least int64, level Level) {
 	for _, t := range g.thresholds {
-		if room := t.level.Available - t.floor.of(t.level); t.signal == signal && t.level.Capacity > 0 && room >= 0 && (!found || room < least) {
-			least, found = room, true
+		if room := t.level.Available - t.floor.of(t.level); t.signal == signal && t.level.Capacity > 0 && room >= 0 && (level.Capacity == 0 || room < least) {
+			least, level = room, t.level
 		}
 	}
-	return least, found
+	return least, level
 }
 
 func (g *guard) setAlarms(ctx context.Context) {
 	for _, signal := range []Signal{Memory, PodsMemory} {
-		room, found := g.headroom(signal)
+		room, level := g.headroom(signal)
+		mark := level.Capacity - level.Available + level.Cache + room + alarmOvershoot
 		old, set := g.alarms[signal]
-		if drift := max(room-old.headroom, old.headroom-room); !found || set && drift < max(alarmSlack, room/8) {
+		if drift := max(mark-old.mark, old.mark-mark); level.Capacity == 0 || set && drift < max(alarmSlack, room/8) {
 			continue
 		}
 		if set {
 			old.cancel()
 		}
 		armed, cancel := context.WithCancel(ctx)
-		g.alarms[signal] = alarm{room, cancel}
-		g.report(ctx, "The kernel will not announce a shortage of memory, so it is only polled", signal, g.Meter.Alarm(armed, signal, room, func() {
+		g.alarms[signal] = alarm{mark, cancel}
+		g.report(ctx, "The kernel will not announce a shortage of memory, so it is only polled", signal, g.Meter.Alarm(armed, signal, mark, func() {
 			select {
 			case g.wake <- struct{}{}:
 			default:
@@ -224,7 +228,7 @@ func (g *guard) pause() time.Duration {
 	until(g.restUntil)
 	until(g.lastCrossed.Add(g.Config.EvictionPressureTransitionPeriod.Duration))
 	for _, signal := range []Signal{Memory, PodsMemory} {
-		if room, found := g.headroom(signal); found && room/leakRate < int64(period/time.Second) {
+		if room, level := g.headroom(signal); level.Capacity > 0 && room/leakRate < int64(period/time.Second) {
 			pause = min(pause, time.Duration(float64(room)/leakRate*float64(time.Second)))
 		}
 	}

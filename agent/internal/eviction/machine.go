@@ -62,16 +62,20 @@ func (m *Machine) Level(ctx context.Context, signal Signal) (Level, error) {
 		if memory.Limit > 0 {
 			capacity = min(capacity, signed(memory.Limit))
 		}
-		return Level{max(capacity-signed(memory.WorkingSet), 0), capacity}, err
+		level := Level{Available: max(capacity-signed(memory.WorkingSet), 0), Capacity: capacity}
+		if !m.Cgroups.CgroupV2() {
+			level.Cache = signed(memory.InactiveFile)
+		}
+		return level, err
 	case v1.NodePIDPressure:
 		current, limit, err := usage.Proc("/proc").Tasks()
-		return Level{signed(limit) - signed(current), signed(limit)}, err
+		return Level{Available: signed(limit) - signed(current), Capacity: signed(limit)}, err
 	}
 	disk, err := m.disk(ctx, signal)
 	if signal.resource() == resourceInodes {
-		return Level{signed(disk.InodesFree), signed(disk.Inodes)}, err
+		return Level{Available: signed(disk.InodesFree), Capacity: signed(disk.Inodes)}, err
 	}
-	return Level{signed(disk.Available), signed(disk.Capacity)}, err
+	return Level{Available: signed(disk.Available), Capacity: signed(disk.Capacity)}, err
 }
 
 func (m *Machine) disk(ctx context.Context, signal Signal) (usage.Disk, error) {

@@ -72,7 +72,11 @@ func formatBytes(n int64) string {
 }
 
 // A Level is how much there is of a signal. With no capacity it is unknown.
-type Level struct{ Available, Capacity int64 }
+type Level struct {
+	Available, Capacity int64
+	// Cache is the part of Available that the kernel's alarm counts as used.
+	Cache int64
+}
 
 // An amount is a quantity, or a share of the capacity.
 type amount struct {
