@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -40,7 +41,8 @@ func (d *Daemon) Start() {
 	d.lab.t.Helper()
 	log, err := os.OpenFile(d.log, os.O_WRONLY|os.O_APPEND, 0)
 	d.lab.must(err)
-	d.cmd = exec.Command(d.Argv[0], d.Argv[1:]...)
+	whole := slices.Concat(d.lab.enter, d.Argv)
+	d.cmd = exec.Command(whole[0], whole[1:]...)
 	d.cmd.Stdout, d.cmd.Stderr = log, log
 	d.lab.must(d.cmd.Start())
 	d.lab.must(log.Close())

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -24,6 +25,8 @@ const (
 	NodeIP   = "10.99.0.1"
 	// RootDir is the agent's root folder.
 	RootDir = "/var/lib/kubelet"
+	// RuntimeEndpoint is containerd's.
+	RuntimeEndpoint = "unix:///run/containerd/containerd.sock"
 	// Image holds busybox, and runs until it is told to stop.
 	Image = "lab.test/busybox:1"
 
@@ -36,6 +39,9 @@ type Options struct {
 	// Cluster starts etcd, the API server and the controller manager. There is
 	// no scheduler: pods name their node.
 	Cluster bool
+	// Joinable, with Cluster, runs no agent on the lab's own host. It adds a
+	// scheduler, and all that [Lab.Join] needs.
+	Joinable bool
 	// Config holds further lines for the agent's KubeletConfiguration.
 	Config string
 }
@@ -47,7 +53,11 @@ type Lab struct {
 	Agent, Containerd *Daemon
 	APIServer         *Daemon // nil without a cluster
 
-	t *testing.T
+	t        *testing.T
+	machines int
+	// For a further machine: where its files are, and what runs a program there.
+	root  string
+	enter []string
 }
 
 // Run starts the calling test again in new namespaces, and there calls body
@@ -61,7 +71,13 @@ func Run(t *testing.T, options Options, body func(*Lab)) {
 	}
 	l := &Lab{t: t, Dir: "/var/lib/lab"}
 	l.must(os.Mkdir(l.Dir, 0o750))
-	l.startContainerd()
+	if options.Joinable {
+		l.startControlPlane()
+		l.allowJoining()
+		body(l)
+		return
+	}
+	l.startContainerd("10.98.0.0/16")
 	if options.Cluster {
 		l.startControlPlane()
 	}
@@ -103,6 +119,7 @@ func (l *Lab) must(err error) {
 // Write replaces a file in one step, making its folder.
 func (l *Lab) Write(path, text string) {
 	l.t.Helper()
+	path = l.root + path
 	hidden := filepath.Join(filepath.Dir(path), "."+filepath.Base(path))
 	l.must(os.MkdirAll(filepath.Dir(path), 0o750))
 	l.must(os.WriteFile(hidden, []byte(text), 0o600))
@@ -114,7 +131,9 @@ func (l *Lab) Try(argv ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(l.t.Context(), patience)
 	defer cancel()
 	var complaints strings.Builder
-	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	whole := slices.Concat(l.enter, argv)
+	cmd := exec.CommandContext(ctx, whole[0], whole[1:]...)
+	cmd.WaitDelay = time.Second
 	cmd.Stderr = &complaints
 	output, err := cmd.Output()
 	if err != nil {

@@ -26,10 +26,10 @@ bin_dirs = [%q, '/opt/cni/bin', '/usr/lib/cni', '/usr/libexec/cni']
 `
 
 const network = `{"cniVersion": "1.0.0", "name": "lab", "plugins": [
-  {"type": "bridge", "bridge": "pods", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": "10.98.0.0/16"}}]}`
+  {"type": "bridge", "bridge": "pods", "isDefaultGateway": true, "ipam": {"type": "host-local", "subnet": %q}}]}`
 
-func (l *Lab) startContainerd() {
-	l.Write("/run/cni/lab.conflist", network)
+func (l *Lab) startContainerd(podSubnet string) {
+	l.Write("/run/cni/lab.conflist", fmt.Sprintf(network, podSubnet))
 	l.Write("/run/containerd.toml", fmt.Sprintf(containerdConfig, cmp.Or(os.Getenv("CNI_PATH"), checkout()+"/bin")))
 	l.Containerd = l.Spawn("containerd", "--config=/run/containerd.toml")
 	l.UntilSucceeds("ctr", "--connect-timeout=1s", "version")
