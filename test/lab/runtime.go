@@ -22,6 +22,7 @@ restrict_oom_score_adj = true
 disable_hugetlb_controller = true
 [plugins.'io.containerd.cri.v1.runtime'.cni]
 conf_dir = '/run/cni'
+use_internal_loopback = true
 bin_dirs = [%q, '/opt/cni/bin', '/usr/lib/cni', '/usr/libexec/cni']
 `
 
@@ -30,7 +31,7 @@ const network = `{"cniVersion": "1.0.0", "name": "lab", "plugins": [
 
 func (l *Lab) startContainerd(podSubnet string) {
 	l.Write("/run/cni/lab.conflist", fmt.Sprintf(network, podSubnet))
-	l.Write("/run/containerd.toml", fmt.Sprintf(containerdConfig, cmp.Or(os.Getenv("CNI_PATH"), checkout()+"/bin")))
+	l.Write("/run/containerd.toml", fmt.Sprintf(containerdConfig, cmp.Or(os.Getenv("CNI_PATH"), checkout()+"/bin/cni")))
 	l.Containerd = l.Spawn("containerd", "--config=/run/containerd.toml")
 	l.UntilSucceeds("ctr", "--connect-timeout=1s", "version")
 	l.Write("/run/image.tar", string(l.busyboxImage()))
