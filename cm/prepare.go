@@ -45,7 +45,7 @@ func (m *Manager) Prepare(ctx context.Context, pod *v1.Pod, waiting func(cause s
 	for retry := new(wake.Backoff); ; {
 		inventory := m.devices.Inventory()
 		next := m.stocked.Next()
-		err := m.allocate(ctx, e, "")
+		err := m.allocate(ctx, e, "", waiting)
 		if err == nil {
 			break
 		}
@@ -101,7 +101,7 @@ func (m *Manager) patient(e *entry, inventory device.Inventory, err error) bool 
 
 // allocate makes one attempt to grant a pod what it still lacks, and to have
 // the plugins allocate the devices of one container, or of all that do not run.
-func (m *Manager) allocate(ctx context.Context, e *entry, only string) error {
+func (m *Manager) allocate(ctx context.Context, e *entry, only string, waiting func(cause string)) error {
 	select {
 	case e.allocating <- struct{}{}:
 		defer func() { <-e.allocating }()
@@ -121,7 +121,9 @@ func (m *Manager) allocate(ctx context.Context, e *entry, only string) error {
 	m.mu.Unlock()
 	for _, share := range shares {
 		if err == nil {
+			slow := time.AfterFunc(2*time.Second, func() { waiting(fmt.Sprintf("the device plugin of %s has not answered Allocate", share.Resource)) })
 			err = m.allocateShare(ctx, share)
+			slow.Stop()
 		}
 	}
 	return err

@@ -11,7 +11,7 @@ import (
 // The script runs on a throw-away host, and fails if anything that it lists differs afterwards.
 const tryScript = `
 traces() {
-	find /run /var/lib /var/log -not -path '/run/whole-proc/*'
+	find /run /var/lib /var/log -path /run/whole-proc -prune -o -print
 	find /sys/fs/cgroup -type d
 	cat /proc/mounts /proc/sys/net/ipv4/ip_forward /proc/sys/vm/overcommit_memory /proc/sys/kernel/panic
 	ls /sys/class/net

@@ -35,6 +35,9 @@ func (l *Lab) startAgent(options Options) {
 	}
 	l.must(os.Mkdir(Manifests, 0o750))
 	l.Write("/run/agent.yaml", agentConfig+access+options.Config)
+	if !strings.Contains(l.Do("runc", "--version"), "libseccomp") {
+		argv = append(argv, "--confine-sandboxes=false")
+	}
 	l.Agent = l.Spawn(argv...)
 	l.Until("the agent's health", l.Healthy)
 	if options.Cluster {

@@ -50,6 +50,8 @@ func (p *planner) describeRun(status *v1.ContainerStatus, c podstate.Container, 
 	switch {
 	case run.State == podstate.Running && p.inPostStart(c):
 		status.State = waiting(podstate.ContainerCreating, "its postStart hook is running")
+	case run.State == podstate.Running && p.Memory.Stops[run.ID].Unstarted:
+		status.State = waiting("PostStartHookError", "its postStart hook failed, so it is being stopped")
 	case run.State == podstate.Running:
 		verdict := p.verdict(c, run)
 		status.State.Running = &v1.ContainerStateRunning{StartedAt: apiTime(run.StartedAt)}

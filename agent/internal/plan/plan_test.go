@@ -168,6 +168,7 @@ func TestNext(t *testing.T) {
 		{"unknown is stopped first", []edit{run("app", podstate.Unknown)}, "condemn app0 restart=true, StopContainer app0 by 30s"},
 
 		{"the first restart is immediate", []edit{exited("app", 1)}, "StartContainer app#1"},
+		{"unless it may have died with its shim", []edit{exited("app", 137)}, "wake 1s"},
 		{"the third waits 20 s", []edit{exited("app", 1, attempt(2))}, "wake 20s"},
 		{"the back-off has a cap", []edit{exited("app", 1, attempt(500))}, "wake 5m0s"},
 		{"a long run resets it", []edit{exited("app", 1, attempt(9), func(r *podstate.Run) { r.CreatedAt = now.Add(-time.Hour) })}, "StartContainer app#10"},
@@ -264,6 +265,8 @@ func TestStatus(t *testing.T) {
 		{"ready", []edit{running("app")}, "Running, app running, Ready=True"},
 		{"a probe has yet to pass", []edit{running("app"), app(func(c *v1.Container) { c.ReadinessProbe = &v1.Probe{} })},
 			"Running, app running, Ready=False ContainersNotReady"},
+		{"a failed postStart hook is never ready", []edit{running("app"), func(in *Input) { in.Memory.Stops["app0"] = podstate.Stop{Unstarted: true} }},
+			"Running, app PostStartHookError, Ready=False ContainersNotReady"},
 		{"a gate is closed", []edit{running("app"), func(in *Input) { in.Pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "lb"}} }},
 			"Running, app running, Ready=False ReadinessGatesNotReady"},
 		{"backing off", []edit{exited("app", 1, attempt(1))}, "Running, app CrashLoopBackOff after app1, Ready=False ContainersNotReady"},

@@ -174,7 +174,7 @@ func (p *planner) inPostStart(c podstate.Container) bool {
 
 // verdict returns whether a run counts as started and as ready.
 func (p *planner) verdict(c podstate.Container, run *podstate.Run) podstate.Verdict {
-	if run.State != podstate.Running || p.inPostStart(c) {
+	if run.State != podstate.Running || p.inPostStart(c) || p.Memory.Stops[run.ID].Unstarted {
 		return podstate.Verdict{}
 	}
 	verdict := p.Memory.Verdicts[run.ID]

@@ -155,7 +155,7 @@ func (p *planner) run(c podstate.Container, turn bool) (busy bool) {
 		start.ID, start.Attempt, start.Why = last.ID, uint32(last.Attempt), "it was created but not started"
 		p.do(start)
 		return p.noteFailure(start.Step)
-	case p.backingOff(c, last):
+	case p.backingOff(c, last), p.mayHaveDiedWithSandbox(last):
 		return false
 	default:
 		start.Attempt, start.Streak, start.Why = uint32(last.Attempt)+1, p.streak(c, last)+1, p.whyEnded(last)
@@ -181,6 +181,15 @@ func (p *planner) whyEnded(run *podstate.Run) string {
 		return "it " + stop.Why
 	}
 	return fmt.Sprintf("it exited with code %d (%s)", run.ExitCode, run.Reason)
+}
+
+// mayHaveDiedWithSandbox holds for a second after an unexplained SIGKILL. When a
+// shim dies, the runtime may report the container's end before the sandbox's,
+// and a start in that sandbox would fail and count as a restart.
+func (p *planner) mayHaveDiedWithSandbox(last *podstate.Run) bool {
+	_, stopped := p.Memory.Stops[last.ID]
+	unexplained := last.ExitCode == 137 && last.Reason != "OOMKilled" && !stopped && last.SandboxID == p.sandbox.ID
+	return unexplained && !last.FinishedAt.After(p.Now) && !p.due(last.FinishedAt.Add(time.Second))
 }
 
 // backingOff reports whether a container must wait before it runs again.

@@ -35,6 +35,8 @@ type Stop struct {
 	Deadline time.Time `json:"deadline"`
 	// Restart holds whatever the exit code: a clean exit on request is no success.
 	Restart bool `json:"restart,omitempty"`
+	// Unstarted means that its postStart hook failed: it never counts as started or ready.
+	Unstarted bool `json:"unstarted,omitempty"`
 	// Planned means that the container did no wrong, so it is not backed off.
 	Planned bool `json:"planned,omitempty"`
 }

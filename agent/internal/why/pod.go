@@ -186,7 +186,7 @@ func (e *explainer) waiting() bool {
 	}
 	job := e.ongoing(podstate.StartContainer, podstate.RunSandbox, podstate.MountVolumes, podstate.PrepareResources, podstate.PullImage, podstate.StopContainer)
 	if job.What != "" {
-		return e.say("waits for %s %s, under way for %s", job.What, job.Container, e.ago(job.At))
+		return e.say("waits for %s, under way for %s", strings.TrimSpace(job.What+" "+job.Container), e.ago(job.At))
 	}
 	for c := range podstate.Containers(e.Pod) {
 		if run := e.Seen.Latest(c.Name); c.Role == podstate.Init && run != nil && run.Alive() {

@@ -135,7 +135,7 @@ func (s *state) failed(j *job, err error) {
 		return
 	}
 	if hook, is := errors.AsType[*postStartError](err); is {
-		s.condemn(hook.id, podstate.Stop{Why: "failed its postStart hook", Deadline: time.Now().Add(podstate.GracePeriod(s.spec))})
+		s.condemn(hook.id, podstate.Stop{Why: "failed its postStart hook", Unstarted: true, Deadline: time.Now().Add(podstate.GracePeriod(s.spec))})
 		return
 	}
 	before := s.Failures[j.Step]

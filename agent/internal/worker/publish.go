@@ -24,7 +24,7 @@ func (s *state) note(moment podstate.Moment) {
 		moment.At = time.Now()
 	}
 	timeline := slices.DeleteFunc(slices.Clone(s.timeline), func(m podstate.Moment) bool { // Snapshots share the old one.
-		return m.Error != "" && m.Error == moment.Error && m.What == moment.What && m.Container == moment.Container
+		return m.Error != "" && moment.Error != "" && m.What == moment.What && m.Container == moment.Container
 	})
 	if len(timeline) >= timelineStart+timelineEnd {
 		timeline = slices.Delete(timeline, timelineStart, timelineStart+1)

@@ -50,7 +50,7 @@ func (s *state) tend() {
 			continue
 		}
 		s.parts.Logs.Watch(run.ID, run.LogPath)
-		if !s.starting(run.Name) { // Probes wait for the postStart hook.
+		if !s.starting(run.Name) && !s.Memory.Stops[run.ID].Unstarted { // Probes wait for the postStart hook.
 			s.probe(run, t)
 		}
 	}
