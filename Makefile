@@ -9,7 +9,7 @@ IMAGES = $(addprefix $(BIN)/images/,pause.tar web.tar)
 SECCOMP = $(shell echo '\#include <seccomp.h>' | $(CC) -E - >/dev/null 2>&1 && pkg-config --exists libseccomp && echo seccomp)
 ROOT_PACKAGES = $(sort $(dir $(shell grep -rl --include='*_test.go' --exclude-dir=test '^//go:build root' .)))
 
-.PHONY: all run stop test test-unit test-root test-cluster test-vm lint clean $(PROGRAMS)
+.PHONY: all run stop test test-unit test-root test-cluster test-vm chaos lint clean $(PROGRAMS)
 all: $(PROGRAMS) $(PEERS) $(IMAGES)
 
 $(BIN)/deckhand:
@@ -64,10 +64,13 @@ test-cluster: all
 test-vm: $(BIN)/deckhand
 	test/vm/run
 
+chaos: all
+	test/lab/install
+	go test -tags chaos -count=1 -timeout 60m -v ./test/chaos
+
 lint:
-	go vet -tags root,cluster,vm ./...
+	go vet -tags root,cluster,vm,chaos ./...
 	golangci-lint run
 
 clean:
 	rm -rf bin dist
-

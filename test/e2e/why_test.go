@@ -177,7 +177,7 @@ func TestCommands(t *testing.T) {
 			"volumes":                      "web-node   v        empty-dir   mounted   mounted",
 			"top":                          "web-node   c ",
 			"exec web -- hostname":         "web-node",
-			"exec -it web -- tty":          "/dev/pts/",
+			"exec -t web -- tty":           "/dev/pts/",
 			"exec web -- sh -c 'exit 7'":   "exit code 7",
 			"exec -i web -- cat <<<piped":  "piped",
 			"why absent":                   "exit code 1",

@@ -1,0 +1,55 @@
+package worker
+
+import (
+	"errors"
+	"os"
+	"testing"
+
+	"github.com/go-logr/logr"
+	v1 "k8s.io/api/core/v1"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/internal/record"
+)
+
+// testdata/v1 is what an agent wrote of a pod that failed, and of one whose
+// container it was stopping for a failed liveness probe.
+func TestRecordsOfVersion1Open(t *testing.T) {
+	dir := t.TempDir()
+	if err := os.CopyFS(dir, os.DirFS("testdata/v1")); err != nil {
+		t.Fatal(err)
+	}
+	all, err := Records{Dir: dir}.LoadAll(logr.Discard())
+	if err != nil || len(all) != 2 {
+		t.Fatalf("LoadAll = %v, %v", all, err)
+	}
+	for uid, r := range all {
+		if r.Origin.Source != podstate.FromFile || r.Origin.Hash != string(uid) || r.StartTime.IsZero() {
+			t.Errorf("%s: %+v", r.Name, r.Memory)
+		}
+		if r.Name == "done-node1" {
+			if r.Ending.Cause != podstate.Finished || r.Final.Phase != v1.PodFailed || r.Final.ContainerStatuses[0].State.Terminated.ExitCode != 3 {
+				t.Errorf("%s: %+v", r.Name, r.Memory)
+			}
+			continue
+		}
+		if len(r.Stops) != 1 {
+			t.Errorf("%s has stops %v", r.Name, r.Stops)
+		}
+		for id, stop := range r.Stops {
+			if verdict := r.Verdicts[id]; !stop.Restart || !stop.Deadline.After(r.StartTime) || !verdict.Ready || verdict.Failed != "liveness" {
+				t.Errorf("%s: %+v, %+v", r.Name, stop, verdict)
+			}
+		}
+	}
+}
+
+func TestANewerRecordStopsTheStart(t *testing.T) {
+	records := Records{Dir: t.TempDir()}
+	if err := os.WriteFile(records.file("uid").Path, []byte(`{"version": 99}`), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := records.LoadAll(logr.Discard()); !errors.Is(err, record.ErrNewer) {
+		t.Errorf("LoadAll = %v", err)
+	}
+}
