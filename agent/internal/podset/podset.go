@@ -21,6 +21,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"deckhand/agent/internal/cri"
+	"deckhand/agent/internal/mailbox"
 	"deckhand/agent/internal/podstate"
 	"deckhand/agent/internal/worker"
 	"deckhand/cm"
@@ -68,11 +69,10 @@ type Ledger interface {
 // A Set is all the pods of a node.
 type Set struct {
 	Options
-	wake, discovered chan struct{}
+	inbox      *mailbox.Mailbox[*state]
+	discovered chan struct{}
 
 	mu       sync.Mutex
-	inbox    []func(*state)
-	since    time.Time            // of the oldest message
 	members  map[types.UID]member // a copy of what others may read of the entries
 	departed []*podstate.Snapshot // oldest first
 	ready    bool
@@ -85,20 +85,10 @@ type member struct {
 
 // New returns an empty set.
 func New(options Options) *Set {
-	return &Set{Options: options, wake: make(chan struct{}, 1), discovered: make(chan struct{}), members: map[types.UID]member{}}
+	return &Set{Options: options, inbox: mailbox.New[*state](), discovered: make(chan struct{}), members: map[types.UID]member{}}
 }
 
-func (s *Set) send(message func(*state)) {
-	s.mu.Lock()
-	if s.inbox = append(s.inbox, message); len(s.inbox) == 1 {
-		s.since = time.Now()
-	}
-	s.mu.Unlock()
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
-}
+func (s *Set) send(message func(*state)) { s.inbox.Send(message) }
 
 // Run finds the pods that the node has, and then runs pods until ctx ends.
 func (s *Set) Run(ctx context.Context) error {
@@ -109,13 +99,7 @@ func (s *Set) Run(ctx context.Context) error {
 	defer st.children.Wait()
 	close(s.discovered)
 	for {
-		s.mu.Lock()
-		messages := s.inbox
-		s.inbox = nil
-		s.mu.Unlock()
-		for _, message := range messages {
-			message(st)
-		}
+		s.inbox.Deliver(st)
 		st.sweep()
 		var retry <-chan time.Time
 		if st.admitQueued(); len(st.queue) > 0 {
@@ -124,7 +108,7 @@ func (s *Set) Run(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-s.wake:
+		case <-s.inbox.Arrived():
 		case <-retry:
 		}
 	}
@@ -253,10 +237,7 @@ func (s *Set) Ready() bool {
 
 // Check fails if work has been queued and not taken up. An idle set is healthy.
 func (s *Set) Check() error {
-	s.mu.Lock()
-	stuck := len(s.inbox) > 0 && time.Since(s.since) > backlogLimit
-	s.mu.Unlock()
-	if stuck {
+	if s.inbox.Backlog() > backlogLimit {
 		return fmt.Errorf("changes to pods have been queued for more than %s", backlogLimit)
 	}
 	for _, w := range s.workers(everyone) {

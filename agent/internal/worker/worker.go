@@ -17,6 +17,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 
+	"deckhand/agent/internal/mailbox"
 	"deckhand/agent/internal/plan"
 	"deckhand/agent/internal/podstate"
 )
@@ -26,12 +27,8 @@ type Worker struct {
 	parts    *Parts
 	seed     Seed
 	snapshot atomic.Pointer[podstate.Snapshot]
-
-	wake  chan struct{}
-	mu    sync.Mutex
-	inbox []func(*state)
-	since time.Time // of the oldest message
-	look  atomic.Bool
+	inbox    *mailbox.Mailbox[*state]
+	look     atomic.Bool
 }
 
 // A Seed is what a worker starts from.
@@ -48,7 +45,7 @@ type Seed struct {
 
 // New returns a worker that is not running yet.
 func New(parts *Parts, seed Seed) *Worker {
-	w := &Worker{parts: parts, seed: seed, wake: make(chan struct{}, 1)}
+	w := &Worker{parts: parts, seed: seed, inbox: mailbox.New[*state]()}
 	first := &podstate.Snapshot{Pod: seed.Pod, Memory: seed.Memory, LogDir: podstate.LogDir(parts.LogsDir, seed.Pod)}
 	if seed.Adopted {
 		first.Stage = podstate.Active
@@ -91,26 +88,9 @@ func (w *Worker) Look() {
 func (w *Worker) Reconsider() { w.send((*state).reconsider) }
 
 // Backlog returns how long a message has been waiting for the worker.
-func (w *Worker) Backlog() time.Duration {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if len(w.inbox) == 0 {
-		return 0
-	}
-	return time.Since(w.since)
-}
+func (w *Worker) Backlog() time.Duration { return w.inbox.Backlog() }
 
-func (w *Worker) send(message func(*state)) {
-	w.mu.Lock()
-	if w.inbox = append(w.inbox, message); len(w.inbox) == 1 {
-		w.since = time.Now()
-	}
-	w.mu.Unlock()
-	select {
-	case w.wake <- struct{}{}:
-	default:
-	}
-}
+func (w *Worker) send(message func(*state)) { w.inbox.Send(message) }
 
 // Run runs the pod until it has been dropped and removed, or ctx ends.
 func (w *Worker) Run(ctx context.Context) {
@@ -124,13 +104,7 @@ func (w *Worker) Run(ctx context.Context) {
 	timer := time.NewTimer(time.Hour)
 	defer timer.Stop()
 	for {
-		w.mu.Lock()
-		messages := w.inbox
-		w.inbox = nil
-		w.mu.Unlock()
-		for _, message := range messages {
-			message(s)
-		}
+		w.inbox.Deliver(s)
 		s.wakeAt = time.Time{}
 		s.advance()
 		if s.dropped && s.stage == podstate.Removed {
@@ -142,7 +116,7 @@ func (w *Worker) Run(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-w.wake:
+		case <-w.inbox.Arrived():
 		case <-timer.C:
 		}
 	}
