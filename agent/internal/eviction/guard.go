@@ -155,7 +155,7 @@ func (g *guard) relieve(ctx context.Context, t *threshold) {
 	case !t.due || ctx.Err() != nil:
 		return
 	case len(ranked) == 0:
-		klog.FromContext(ctx).Info("An eviction threshold is crossed, but no pod may be evicted", "signal", t.signal)
+		g.report(ctx, "An eviction threshold is crossed, but no pod may be evicted", t.signal, fmt.Errorf("short since %s", t.since.Format(time.RFC3339)))
 		if g.restUntil = time.Now().Add(period); !disk && t.hard {
 			g.restUntil = time.Now().Add(settling) // The next pod to start may be the last straw.
 		}
