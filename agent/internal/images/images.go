@@ -44,11 +44,13 @@ type Manager struct {
 	slots   chan struct{} // nil for no limit
 	limiter *rate.Limiter
 
-	mu    sync.Mutex
-	pulls map[[sha256.Size]byte]*pull
+	mu        sync.Mutex
+	pulls     map[[sha256.Size]byte]*pull
+	stalledAt time.Time // when a stalled pull was last ended
 }
 
 type pull struct {
+	began  time.Time
 	cancel context.CancelCauseFunc
 	done   chan struct{}
 	ref    string // set before done is closed, as is err
@@ -153,7 +155,7 @@ func (m *Manager) share(ctx context.Context, r Request, spec *cri.ImageSpec, log
 	p := m.pulls[key]
 	if p == nil {
 		pulling, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
-		p = &pull{cancel: cancel, done: make(chan struct{})}
+		p = &pull{began: time.Now(), cancel: cancel, done: make(chan struct{})}
 		m.pulls[key] = p
 		go func() {
 			p.ref, p.err = m.fetch(pulling, p, &cri.PullImageRequest{Image: spec, SandboxConfig: r.Sandbox}, logins)

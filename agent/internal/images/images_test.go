@@ -168,6 +168,26 @@ func TestAPullsDeadlineIsOnProgress(t *testing.T) {
 	})
 }
 
+func TestAStalledPullEndsNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		stall := time.Now().Add(time.Minute)
+		m, r := newManager(Options{Downloads: func(context.Context) ([]Download, error) {
+			if time.Now().Before(stall) {
+				return nil, nil
+			}
+			return []Download{{Bytes: 1, Total: 2, UpdatedAt: stall}}, nil
+		}})
+		go func() { _, _ = m.Ensure(t.Context(), request("unpacking", "stalled")) }()
+		time.Sleep(time.Until(stall) - time.Second)
+		if _, err := m.Ensure(t.Context(), request("downloading", "stalled")); err == nil {
+			t.Error("the stalled pull succeeded")
+		}
+		if time.Sleep(time.Hour); r.open.Load() != 1 {
+			t.Errorf("%d pulls go on, want the one that began before", r.open.Load())
+		}
+	})
+}
+
 func TestKeysMatch(t *testing.T) {
 	for key, want := range map[string]bool{
 		"a.example:5000": true, "https://a.example:5000/v1/": true, "a.example:5000/team": true, "*.example:5000": true,

@@ -45,18 +45,17 @@ func ContainerdDownloads(conn grpc.ClientConnInterface, namespace string) func(c
 }
 
 // watch follows a pull until ctx ends, and ends it if it stalls. The runtime
-// does not say whose a download is, so any that moves counts for every pull:
-// a healthy pull is never taken for a stalled one.
+// does not say whose a download is, so any that moves counts for every pull,
+// and one that stands still counts against the pull that began last before it.
 func (m *Manager) watch(ctx context.Context, p *pull, releaseSlot func()) {
-	began := time.Now()
-	moved, bytesBefore := began, int64(0)
+	moved, bytesBefore := time.Now(), int64(0)
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(reportPeriod / 2):
 		}
-		bytes, total, unfinished := m.downloadedSince(ctx, began)
+		bytes, total, unfinished, stoodSince := m.downloadedSince(ctx, p.began)
 		if bytes != bytesBefore {
 			moved, bytesBefore = time.Now(), bytes
 		}
@@ -72,29 +71,41 @@ func (m *Manager) watch(ctx context.Context, p *pull, releaseSlot func()) {
 		case total > 0:
 			p.progress = fmt.Sprintf(": the node is downloading %.1f of %.1f MiB", float64(bytes)/(1<<20), float64(total)/(1<<20))
 		}
+		stalled := unfinished > 0 && still >= patience && stoodSince.After(m.stalledAt)
+		for _, other := range m.pulls {
+			stalled = stalled && (!other.began.After(p.began) || other.began.After(stoodSince))
+		}
+		if stalled {
+			m.stalledAt = time.Now()
+		}
 		m.mu.Unlock()
 		if still >= slotPatience {
 			releaseSlot()
 		}
-		if unfinished > 0 && still >= patience || still >= silentLimit {
+		if stalled || still >= silentLimit {
 			p.cancel(fmt.Errorf("the pull stalled: nothing was downloaded for %s", still.Truncate(time.Second)))
 		}
 	}
 }
 
 // downloadedSince leaves out what earlier pulls abandoned.
-func (m *Manager) downloadedSince(ctx context.Context, began time.Time) (bytes, total int64, unfinished int) {
+func (m *Manager) downloadedSince(ctx context.Context, began time.Time) (bytes, total int64, unfinished int, stoodSince time.Time) {
 	if m.Downloads == nil {
-		return 0, 0, 0
+		return 0, 0, 0, stoodSince
 	}
+	m.mu.Lock()
+	stalledAt := m.stalledAt
+	m.mu.Unlock()
 	downloads, _ := m.Downloads(ctx) // An error is the same as no news.
 	for _, d := range downloads {
-		if !d.UpdatedAt.Before(began.Add(-time.Second)) {
+		if !d.UpdatedAt.Before(began.Add(-time.Second)) && d.UpdatedAt.After(stalledAt) {
 			bytes, total = bytes+d.Bytes, total+d.Total
 			if d.Bytes < d.Total {
-				unfinished++
+				if unfinished++; unfinished == 1 || d.UpdatedAt.Before(stoodSince) {
+					stoodSince = d.UpdatedAt
+				}
 			}
 		}
 	}
-	return bytes, total, unfinished
+	return bytes, total, unfinished, stoodSince
 }

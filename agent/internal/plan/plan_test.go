@@ -186,6 +186,7 @@ func TestNext(t *testing.T) {
 
 		{"init containers come first", []edit{withInit}, "StartContainer init"},
 		{"a failed one ends a Never pod", []edit{never, withInit, exited("init", 1)}, "end finished, StopSandbox box"},
+		{"while a sidecar restarts too", []edit{never, withSidecar, withInit, inFlight(podstate.StartContainer, "side"), exited("init", 1)}, "end finished"},
 		{"a removed one is not run again", []edit{withInit, running("app")}, ""},
 		{"a sidecar's startup probe gates the next", []edit{withSidecar, running("side")}, ""},
 		{"until it passes", []edit{withSidecar, running("side"), verdict("side0", podstate.Verdict{Started: true})}, "StartContainer app"},
@@ -205,6 +206,8 @@ func TestNext(t *testing.T) {
 		{"a dead sandbox stops its containers", []edit{deadSandbox, running("app")}, "condemn app0 restart=true, StopContainer app0 by 30s"},
 		{"and gives back its address", []edit{deadSandbox, exited("app", 137)}, "StopSandbox box"},
 		{"before the next is made", []edit{deadSandbox, exited("app", 137), done(podstate.StopSandbox, "", "box")}, "RunSandbox #1"},
+		{"one that keeps dying is backed off", []edit{deadSandbox, done(podstate.StopSandbox, "", "box"),
+			func(in *Input) { in.Seen.Sandboxes[0].Attempt, in.Seen.Sandboxes[0].CreatedAt = 3, now }}, "wake 3s"},
 		{"a Never pod fails instead", []edit{never, withInit, deadSandbox, exited("init", 0)}, "end finished, StopSandbox box"},
 		{"unless nothing has run", []edit{never, deadSandbox, done(podstate.StopSandbox, "", "box")}, "RunSandbox #1"},
 

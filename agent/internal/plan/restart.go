@@ -118,18 +118,26 @@ func (p *planner) over(c podstate.Container) bool {
 	return run != nil && run.State == podstate.Exited && !p.restarts(c, run)
 }
 
+// failedForGood reports whether a container is an init container that ends its pod.
+func (p *planner) failedForGood(c podstate.Container) bool {
+	return c.Role == podstate.Init && p.over(c) && p.Seen.Latest(c.Name).ExitCode != 0 && !p.passed(c)
+}
+
 // finished reports whether only sidecars, if anything, are left to run.
 func (p *planner) finished() bool {
-	if p.creating() {
+	if p.inFlight(podstate.RunSandbox, "") != nil {
 		return false
 	}
 	appsOver, anyRan, anyRestarts := true, false, false
 	for _, c := range p.containers {
+		if (c.Role == podstate.App || c.Role == podstate.Init) && p.inFlight(podstate.StartContainer, c.Name) != nil {
+			return false
+		}
 		run := p.Seen.LatestStarted(c.Name)
 		anyRan = anyRan || run != nil && c.Role != podstate.Ephemeral
 		switch c.Role {
 		case podstate.Init:
-			if p.over(c) && run.ExitCode != 0 && !p.passed(c) {
+			if p.failedForGood(c) {
 				return true
 			}
 		case podstate.App:

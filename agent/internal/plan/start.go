@@ -75,7 +75,12 @@ func (p *planner) replaceSandbox() {
 	}
 	action := podstate.Action{Step: podstate.Step{Verb: podstate.RunSandbox}, Why: "the pod has none"}
 	if len(p.Seen.Sandboxes) > 0 {
-		action.Attempt, action.Why = p.Seen.Sandboxes[0].Attempt+1, "the last one died"
+		last := p.Seen.Sandboxes[0]
+		if pause := time.Duration(min(last.Attempt, 10)) * time.Second; !last.CreatedAt.After(p.Now) && !p.due(last.CreatedAt.Add(pause)) {
+			p.wait("", podstate.ContainerCreating, "its sandbox keeps dying, or gets no address from the network plugin")
+			return
+		}
+		action.Attempt, action.Why = last.Attempt+1, "the last one died"
 	}
 	p.do(action)
 	p.explain(action.Step)
@@ -108,7 +113,7 @@ func pullStep(c podstate.Container) podstate.Step {
 func (p *planner) initialize() bool {
 	for _, c := range p.containers[:len(p.Pod.Spec.InitContainers)] {
 		done := p.initDone(c)
-		if c.Role == podstate.Sidecar || !done {
+		if c.Role == podstate.Sidecar || !done && !p.failedForGood(c) {
 			p.run(c, true)
 		}
 		if !done {

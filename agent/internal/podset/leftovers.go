@@ -145,11 +145,13 @@ func (l *leftover) supersededBy(pod source.Pod) bool {
 // aliased gives a static pod the UID that it already runs under. The kubelet's
 // cannot be computed, so its pod is known by name and by its containers' images.
 func (st *state) aliased(pod source.Pod) source.Pod {
+	var newest *leftover // Earlier versions of the manifest may have left dead pods.
 	for uid, left := range st.leftovers {
 		was := left.memory.Origin
 		if st.leftovers[pod.UID] == nil && left.name == nameOf(pod.Pod) && was.Source == pod.Origin.Source &&
-			(was.Hash == pod.Origin.Hash || was.Hash == "" && left.runsAs(pod.Pod)) {
-			st.aliases[pod.Origin.Hash] = uid
+			(was.Hash == pod.Origin.Hash || was.Hash == "" && left.runsAs(pod.Pod)) &&
+			(newest == nil || left.lastAlive().After(newest.lastAlive())) {
+			newest, st.aliases[pod.Origin.Hash] = left, uid
 		}
 	}
 	if uid, known := st.aliases[pod.Origin.Hash]; known {
@@ -159,7 +161,20 @@ func (st *state) aliased(pod source.Pod) source.Pod {
 	return pod
 }
 
-// runsAs reports whether a leftover is alive, with only containers that the pod has.
+// lastAlive returns when a leftover last had a process.
+func (l *leftover) lastAlive() (last time.Time) {
+	for _, run := range l.runs {
+		if run.Alive() {
+			return time.Now()
+		}
+		if run.FinishedAt.After(last) {
+			last = run.FinishedAt
+		}
+	}
+	return last
+}
+
+// runsAs reports whether a leftover has containers, and only ones that the pod has.
 func (l *leftover) runsAs(pod *v1.Pod) bool {
 	for name, hash := range l.hashes {
 		if c, has := podstate.ContainerNamed(pod, name); !has || podstate.ContainerHash(c.Container) != hash {

@@ -4,6 +4,12 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/source"
 )
 
 // The set's behaviour with its workers is tested in package simulation.
@@ -22,4 +28,21 @@ func TestOnlyWorkThatIsNotTakenUpIsUnhealthy(t *testing.T) {
 			t.Error("healthy although work has waited beyond the limit")
 		}
 	})
+}
+
+func TestAStaticPodTakesTheUIDOfTheKubeletsLiveOne(t *testing.T) {
+	pod := &v1.Pod{Spec: v1.PodSpec{Containers: []v1.Container{{Name: "etcd", Image: "etcd:3"}}}}
+	pod.Name, pod.UID, pod.Annotations = "etcd-node", "ours", map[string]string{}
+	st := &state{leftovers: map[types.UID]*leftover{}, aliases: map[string]types.UID{}}
+	for _, uid := range []types.UID{"dead1", "dead2", "dead3", "live", "dead4", "dead5"} {
+		left, run := st.leftover(uid), podstate.Run{State: podstate.Exited, FinishedAt: time.Unix(1, 0)}
+		if uid == "live" {
+			run = podstate.Run{State: podstate.Running}
+		}
+		left.name, left.memory.Origin.Source, left.runs = nameOf(pod), podstate.FromFile, []podstate.Run{run}
+		left.hashes = map[string]string{"etcd": podstate.ContainerHash(&pod.Spec.Containers[0])}
+	}
+	if got := st.aliased(source.Pod{Pod: pod, Origin: podstate.Origin{Source: podstate.FromFile, Hash: "ours"}}); got.UID != "live" {
+		t.Errorf("it took the UID %s", got.UID)
+	}
 }

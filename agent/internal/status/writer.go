@@ -100,7 +100,7 @@ func (w *Writer) ObserveGone(pod *v1.Pod) {
 func (v *view) observe(pod *v1.Pod) {
 	if order, err := resourceversion.CompareResourceVersion(pod.ResourceVersion, v.version); err != nil || order >= 0 {
 		if v.remote == nil || v.remote.UID != pod.UID {
-			v.sent, v.echo = nil, nil
+			v.sent, v.echo, v.deleted = nil, nil, false
 		}
 		v.remote, v.version = pod, pod.ResourceVersion
 	}
@@ -296,7 +296,7 @@ func (w *Writer) write(ctx context.Context, e *entry, next need, v view) error {
 	if next == createMirror {
 		mirror, err := w.createMirror(ctx, v.local)
 		if err == nil {
-			settle(func(v *view) { v.version, v.deleted = "", false; v.observe(mirror) })
+			settle(func(v *view) { v.version = ""; v.observe(mirror) })
 		}
 		return err
 	}

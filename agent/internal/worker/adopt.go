@@ -12,12 +12,12 @@ import (
 
 // pastRuns returns the runs that an adopted pod is known to have had, from its
 // last status or else its logs. The runtime may have lost them since.
-func (s *state) pastRuns() []podstate.Run {
+func (s *state) pastRuns(sandbox *podstate.Sandbox) []podstate.Run {
 	var runs []podstate.Run
 	for c := range podstate.Containers(s.spec) {
 		status := podstate.ContainerStatus(s.Previous, c.Name)
 		if status == nil || status.ContainerID == "" {
-			if attempt, ran := s.parts.lastLogged(s.spec, c.Name); ran && s.Memory.Origin.Static() {
+			if attempt, ran := s.parts.lastLogged(s.spec, c.Name); ran {
 				runs = append(runs, podstate.Run{Name: c.Name, Attempt: int32(attempt), State: podstate.Running})
 			}
 			continue
@@ -33,7 +33,11 @@ func (s *state) pastRuns() []podstate.Run {
 		if running := status.State.Running; running != nil {
 			run.StartedAt = running.StartedAt.Time
 		}
-		runs = append(runs, endedAs(run, end))
+		// A status names no sandbox, and has only whole seconds.
+		if run = endedAs(run, end); sandbox != nil && !run.StartedAt.Before(sandbox.CreatedAt.Truncate(time.Second)) {
+			run.SandboxID = sandbox.ID
+		}
+		runs = append(runs, run)
 		if run.Attempt--; earlier != nil && run.Attempt >= 0 {
 			run.ID = bareID(earlier.ContainerID)
 			runs = append(runs, endedAs(run, earlier))

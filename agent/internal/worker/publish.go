@@ -64,8 +64,9 @@ func (s *state) publish(next plan.Plan) {
 		}
 	}
 	s.snapshot.Store(snapshot)
-	// A static pod that waits for its predecessor must not take its mirror.
-	if static := s.Memory.Origin.Static(); !s.seed.Orphan && !s.unsettled() && (!static || s.stage > podstate.Admitting) {
+	// A static pod shares its mirror with the one before it and the one after it.
+	ownsMirror := s.stage > podstate.Admitting && (!s.dropped || s.stage < podstate.Stopped)
+	if static := s.Memory.Origin.Static(); !s.seed.Orphan && !s.unsettled() && (!static || ownsMirror) {
 		s.parts.Status.Publish(&pod, static, next.Deletable && s.spec.DeletionTimestamp != nil)
 	}
 	if s.stage != before {

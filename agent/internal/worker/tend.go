@@ -17,6 +17,7 @@ type tended struct {
 	stopProbes context.CancelFunc // nil until they have started
 	stopping   chan struct{}      // closed when its stop begins
 	announced  bool
+	probedAt   string // the address that its probes go to
 }
 
 func (s *state) tendedFor(id string) *tended {
@@ -46,8 +47,10 @@ func (s *state) tend() {
 		if s.Memory.Ending != nil {
 			t.beginStop() // A sidecar that awaits its turn is not killed by a probe either.
 		}
-		if t.stopProbes != nil {
+		if ip := s.podIP(); t.stopProbes != nil && (ip == "" || ip == t.probedAt) {
 			continue
+		} else if t.stopProbes != nil { // On the host's network, the address can come late, or change.
+			t.stopProbes()
 		}
 		s.parts.Logs.Watch(run.ID, run.LogPath)
 		if !s.starting(run.Name) && !s.Memory.Stops[run.ID].Unstarted { // Probes wait for the postStart hook.
@@ -88,7 +91,15 @@ func (s *state) announceStop(step podstate.Step) {
 	s.parts.Events.Event(podstate.About(s.spec, step.Container), v1.EventTypeNormal, "Killing", message)
 }
 
+func (s *state) podIP() string {
+	if ips := plan.PodIPs(s.spec, s.Seen.ReadySandbox(), s.Node.IPs); len(ips) > 0 {
+		return ips[0]
+	}
+	return ""
+}
+
 func (s *state) probe(run *podstate.Run, t *tended) {
+	t.probedAt = s.podIP()
 	c, known := podstate.ContainerNamed(s.spec, run.Name)
 	if !known || c.StartupProbe == nil && c.LivenessProbe == nil && c.ReadinessProbe == nil {
 		t.stopProbes = func() {}
@@ -96,11 +107,8 @@ func (s *state) probe(run *podstate.Run, t *tended) {
 	}
 	id, verdict := run.ID, s.Memory.Verdicts[run.ID]
 	target := prober.Target{
-		Pod: s.spec, Container: c.Container, About: podstate.About(s.spec, c.Name), ID: id, StartedAt: run.StartedAt, Stopping: t.stopping,
+		Pod: s.spec, Container: c.Container, About: podstate.About(s.spec, c.Name), ID: id, PodIP: t.probedAt, StartedAt: run.StartedAt, Stopping: t.stopping,
 		Verdict: prober.Verdict{Started: verdict.Started, Ready: verdict.Ready, Evidence: verdict.Evidence, Unsettled: verdict.Unsettled},
-	}
-	if ips := plan.PodIPs(s.spec, s.Seen.ReadySandbox(), s.Node.IPs); len(ips) > 0 {
-		target.PodIP = ips[0]
 	}
 	var ctx context.Context
 	ctx, t.stopProbes = context.WithCancel(s.ctx)
