@@ -56,7 +56,7 @@ func (m *Manager) Overview() Overview {
 	return o
 }
 
-// Import, called before Start, gives what another agent granted to a pod. It
+// Import gives, before Start, what another agent granted to a pod. It
 // counts if the pod has a running container and no record.
 func (m *Manager) Import(uid types.UID, grants []Grant) {
 	m.mu.Lock()

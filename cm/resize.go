@@ -26,9 +26,10 @@ type resizeState struct {
 // recall takes over the conditions that an earlier run reported.
 func (r *resizeState) recall(pod *v1.Pod) {
 	for _, c := range pod.Status.Conditions {
-		if c.Type == v1.PodResizePending {
+		switch c.Type {
+		case v1.PodResizePending:
 			r.pending = &c
-		} else if c.Type == v1.PodResizeInProgress {
+		case v1.PodResizeInProgress:
 			r.progress, r.happened = &c, true
 		}
 	}

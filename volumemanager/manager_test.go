@@ -279,3 +279,18 @@ func TestANodeIsNotBelievedWhileAnEarlierWriteMayUnlistTheVolume(t *testing.T) {
 		expect("after it", Mounted)
 	})
 }
+
+func TestAVolumeIsNeverTakenForAPersistentVolumeOfItsName(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t)
+		_, pv := w.bind("v", driverName, v1.ReadWriteOnce)
+		pv.Spec.PersistentVolumeSource = v1.PersistentVolumeSource{HostPath: &v1.HostPathVolumeSource{Path: t.TempDir()}}
+		m, _ := w.start()
+		inline := v1.Volume{Name: pv.Name, VolumeSource: v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: t.TempDir()}}}
+		claim := claimed("v")
+		claim.Name = "other"
+		if err := m.WaitMounted(within(t, time.Minute), podWith("p", inline, claim), nil); err == nil || !strings.Contains(err.Error(), "mixed up") {
+			t.Errorf("WaitMounted = %v", err)
+		}
+	})
+}

@@ -195,6 +195,8 @@ func (m *Manager) desire(p *pod, u *use, spec *volume.Spec) error {
 		m.detach(found)
 	case mt.ref != spec.Ref:
 		return fmt.Errorf("the pod's folder holds another volume named %q; delete the pod", spec.Ref.Name)
+	case mt.spec != nil && (mt.spec.PV == nil) != (spec.PV == nil):
+		return fmt.Errorf("a volume of the pod and the PersistentVolume of its claim are both named %q, and would be mixed up; rename the former", spec.Ref.Name)
 	}
 	u.mount, mt.spec, mt.stale = mt, spec, true
 	v := mt.volume

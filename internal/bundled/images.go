@@ -59,7 +59,8 @@ func (r *Runtime) importImages(ctx context.Context, readyFile string) {
 			return
 		case <-watcher.Events:
 			settled = time.After(quiet)
-		case <-watcher.Errors:
+		case err := <-watcher.Errors:
+			log.L.WithError(err).Debug("Events of the image folders were lost")
 			settled = time.After(quiet)
 		case <-settled:
 			i.scan(ctx, r.ImageDirs)

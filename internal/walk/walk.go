@@ -26,7 +26,7 @@ type Entry struct {
 	Stat unix.Stat_t
 }
 
-// A Visitor's Visit sees each entry, a folder after its content.
+// A Visitor has its Visit see each entry, a folder after its content.
 type Visitor struct {
 	Visit func(*Entry) error
 	// OneDevice leaves out whatever lies on another file system.

@@ -20,9 +20,10 @@ import (
 )
 
 const (
-	// NodeName and NodeIP are those of the throw-away host.
+	// NodeName is that of the throw-away host.
 	NodeName = "node"
-	NodeIP   = "10.99.0.1"
+	// NodeIP is its address.
+	NodeIP = "10.99.0.1"
 	// RootDir is the agent's root folder.
 	RootDir = "/var/lib/kubelet"
 	// RuntimeEndpoint is containerd's.

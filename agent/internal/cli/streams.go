@@ -16,9 +16,10 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/httpstream/spdy"
 	"k8s.io/client-go/tools/remotecommand"
+	clientspdy "k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/util/exec"
+	"k8s.io/streaming/pkg/httpstream/spdy"
 )
 
 func logsCommand() *cobra.Command {
@@ -116,7 +117,7 @@ func (s *session) stream(ctx context.Context, target *url.URL, streams remotecom
 	if err != nil {
 		return err
 	}
-	executor, err := remotecommand.NewSPDYExecutorForTransports(transport, transport, http.MethodPost, target)
+	executor, err := remotecommand.NewSPDYExecutorForTransports(transport, clientspdy.NewUpgraderForStreaming(transport), http.MethodPost, target)
 	if err != nil {
 		return err
 	}

@@ -49,7 +49,8 @@ func (s *Static) FollowPath(ctx context.Context, path string, period time.Durati
 		select {
 		case <-ctx.Done():
 			return
-		case <-lost:
+		case err := <-lost:
+			logger.V(2).Info("Events of the manifests were lost", "err", err)
 			next.Reset(settle)
 		case event := <-events:
 			if !prompted && unconfirmed == nil && (event.Name == scanner.path || filepath.Dir(event.Name) == scanner.path) {

@@ -58,7 +58,7 @@ func (s *state) begin(action podstate.Action) {
 		s.announceStop(action.Step)
 	}
 	t := &task{
-		Parts: s.parts, Action: action, agent: s.ctx, pod: s.Input.Pod, origin: s.Memory.Origin, seen: s.Seen,
+		Parts: s.parts, Action: action, agent: s.ctx, pod: s.Pod, origin: s.Memory.Origin, seen: s.Seen,
 		nodeIPs: s.Node.IPs, handler: &s.handler, pulled: s.pulled[action.Container], saved: s.saved(),
 		abrupt: s.Memory.Ending != nil && s.Memory.Ending.Abrupt,
 		waiting: func(cause string) {

@@ -43,7 +43,7 @@ func (s *state) publish(next plan.Plan) {
 	if !s.frozen && !s.seed.Orphan {
 		status := plan.Status(&s.Input, next)
 		if s.Admitted {
-			s.parts.Resources.Describe(s.Input.Pod, &status)
+			s.parts.Resources.Describe(s.Pod, &status)
 		}
 		s.Previous, s.frozen = &status, s.stage >= podstate.Stopped
 		if s.frozen && s.Memory.Origin.Static() {
@@ -51,7 +51,7 @@ func (s *state) publish(next plan.Plan) {
 			s.remember(0)
 		}
 	}
-	pod := *s.Input.Pod
+	pod := *s.Pod
 	pod.Status = *s.Previous
 	snapshot := &podstate.Snapshot{
 		Pod: &pod, Stage: s.stage, LogDir: podstate.LogDir(s.parts.LogsDir, &pod), CgroupParent: s.Snapshot().CgroupParent,

@@ -180,9 +180,9 @@ func (s *state) advance() {
 		return
 	}
 	s.Now, s.Node = time.Now(), s.parts.Node.Facts(s.handler.known(s.Seen))
-	s.Input.Pod = s.spec
+	s.Pod = s.spec
 	if s.Admitted && !s.seed.Orphan && s.stage < podstate.Stopped {
-		s.Input.Pod = s.parts.Resources.Update(s.spec)
+		s.Pod = s.parts.Resources.Update(s.spec)
 		resizing := s.parts.Resources.Resizing(s.spec.UID)
 		s.ResizeDue, s.ResizeRestarts = resizing.Due, resizing.Restart
 	}

@@ -119,7 +119,8 @@ func (m mask) width() int { return bits.OnesCount64(uint64(m)) }
 
 // positions yields the set bits, lowest first.
 func (m mask) positions(yield func(int) bool) {
-	for ; m != 0 && yield(bits.TrailingZeros64(uint64(m))); m &= m - 1 {
+	for m != 0 && yield(bits.TrailingZeros64(uint64(m))) {
+		m &= m - 1
 	}
 }
 

@@ -22,10 +22,11 @@ import (
 	"deckhand/volumemanager/internal/volume"
 )
 
-// Check refuses a subPath whose text alone leaves the volume.
+// Check refuses a subPath whose text alone leaves the volume. No error of this
+// package quotes a subPath, which may have been expanded from a Secret.
 func Check(sub string) error {
 	if filepath.IsAbs(sub) || slices.Contains(strings.Split(sub, "/"), "..") {
-		return fmt.Errorf("subPath %q must be relative and must not contain \"..\"", sub)
+		return errors.New("its subPath must be relative and must not contain \"..\"")
 	}
 	return nil
 }
@@ -87,7 +88,7 @@ func Open(root, sub string) (int, error) {
 		_ = unix.Close(parent)
 	}
 	if err != nil {
-		return -1, fmt.Errorf("open subPath %q: %w", sub, err)
+		return -1, fmt.Errorf("open its subPath: %w", err)
 	}
 	return fd, nil
 }
@@ -99,12 +100,10 @@ func resolve(root, sub string) (existing, missing []string, err error) {
 		if errors.Is(err, fs.ErrNotExist) && path != root {
 			missing = slices.Insert(missing, 0, filepath.Base(path))
 			continue
-		} else if err != nil {
-			return nil, nil, fmt.Errorf("resolve subPath %q: %w", sub, err)
 		}
-		inside, err := filepath.Rel(root, resolved)
-		if err != nil || !filepath.IsLocal(inside) {
-			return nil, nil, fmt.Errorf("subPath %q leads out of its volume through a link", sub)
+		inside, relErr := filepath.Rel(root, resolved)
+		if err != nil || relErr != nil || !filepath.IsLocal(inside) { // One message, which tells nothing of the node's files.
+			return nil, nil, errors.New("its subPath leads out of its volume through a link, or through what is no folder")
 		}
 		return strings.Split(inside, "/"), missing, nil
 	}
