@@ -13,7 +13,7 @@ import (
 
 // Commands returns the operator's commands. An error of theirs that has the
 // method ExitCode has been reported, and only sets the exit code.
-func Commands() []*cobra.Command { return cli.Commands() }
+func Commands() []*cobra.Command { return append(cli.Commands(), handbackCommand()) }
 
 // serveAdmin answers those commands. The pods matter more, so they run on if it cannot.
 func (a *agent) serveAdmin(ctx context.Context) {

@@ -2,16 +2,12 @@ package agent
 
 import (
 	"context"
-	"errors"
-	"io/fs"
 	"path/filepath"
 
 	resourcev1 "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/klog/v2"
 	deviceplugin "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
-	"k8s.io/utils/cpuset"
 
 	"deckhand/agent/internal/config"
 	"deckhand/agent/internal/handover"
@@ -27,33 +23,22 @@ func newResources(cfg *config.Config, client *kube.Client, runtime cm.Runtime, e
 	cpuState := handover.CPUState{RootDir: cfg.RootDir}
 	options := cm.Options{
 		Config: &cfg.KubeletConfiguration, Gate: cfg.Gate, NodeName: cfg.NodeName, IgnoreEviction: cfg.AllocatableIgnoreEviction,
-		RootDir: cfg.RootDir,
-		// Plugins have this path built in, whatever the root folder. An agent
-		// with no cluster may share its machine, and keeps to its own folder.
-		DevicePluginDir: filepath.Join(cfg.RootDir, "device-plugins"),
-		Runtime:         runtime, Events: events, CPUs: cpuState, OnChange: onChange, OnPodChange: onPodChange, OnCgroupChange: figures.CgroupChanged,
+		RootDir: cfg.RootDir, DevicePluginDir: devicePluginDir(cfg),
+		Runtime: runtime, Events: events, CPUs: cpuState, OnChange: onChange, OnPodChange: onPodChange, OnCgroupChange: figures.CgroupChanged,
 	}
 	if client != nil {
-		options.DevicePluginDir, options.Claims = deviceplugin.DevicePluginPath, claimAPI{client, cfg.NodeName}
+		options.Claims = claimAPI{client, cfg.NodeName}
 	}
-	manager, err := cm.New(options)
-	if err != nil {
-		return nil, err
+	return cm.New(options)
+}
+
+// devicePluginDir is built into plugins, whatever the root folder. An agent with
+// no cluster may share its machine, and keeps to its own folder.
+func devicePluginDir(cfg *config.Config) string {
+	if cfg.Standalone() {
+		return filepath.Join(cfg.RootDir, "device-plugins")
 	}
-	exclusive, err := cpuState.Exclusive()
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		klog.Background().Error(err, "Ignoring the CPU assignments in the kubelet's format")
-	}
-	for uid, containers := range exclusive {
-		var grants []cm.Grant
-		for name, list := range containers {
-			if cpus, err := cpuset.Parse(list); err == nil {
-				grants = append(grants, cm.Grant{Container: name, CPUs: cpus.List()})
-			}
-		}
-		manager.Import(types.UID(uid), grants)
-	}
-	return manager, nil
+	return deviceplugin.DevicePluginPath
 }
 
 // claimAPI is the API server as dynamic resource allocation sees it.

@@ -158,6 +158,9 @@ func (a *agent) prepare(ctx context.Context) error {
 	if err := a.monitor.Await(ctx, a.cfg.ContainerRuntimeEndpoint); err != nil {
 		return err
 	}
+	if err := a.takeOver(ctx); err != nil {
+		return fmt.Errorf("take over from the kubelet: %w", err)
+	}
 	if err := a.resources.Start(ctx); err != nil {
 		return err
 	}

@@ -100,7 +100,7 @@ func (m *Manager) ConfigureContainer(ctx context.Context, pod *v1.Pod, c *v1.Con
 		}
 	}
 
-	s := stamp{size: next.size, Pooled: next.pooled}
+	s := stamp{size: next.size, Pooled: next.pooled, Fixed: fixedOf(c.Resources)}
 	if !grant.IsZero() {
 		s.Grant = &ledger.Grants{grant}.Unanswered()[0]
 	}

@@ -18,8 +18,8 @@
 //
 // # Restarts
 //
-// A pod has a record only if it holds something exclusively or has been
-// resized. Each container also carries its own share as an annotation, from
+// A pod has a record only if it holds something exclusively, has been
+// resized or was inherited. Each container also carries its own share as an annotation, from
 // which a lost record is rebuilt.
 package cm
 
@@ -160,8 +160,7 @@ func New(options Options) (*Manager, error) {
 	if err := m.configure(); err != nil {
 		return nil, err
 	}
-	names := record.File[[]v1.ResourceName]{Path: m.stateDir("device-plugins.json"), Version: 1, BootID: m.bootID}
-	m.devices = device.NewRegistry(options.DevicePluginDir, names, func() {
+	m.devices = device.NewRegistry(options.DevicePluginDir, m.pluggedRecord(), func() {
 		m.stocked.Fire()
 		m.healthChanged()
 		options.OnChange()
@@ -177,7 +176,8 @@ func (m *Manager) stateDir(name string) string {
 
 // Start learns what pods hold, from the records and the runtime, for which it
 // waits. Then it makes the node's cgroups and sockets. Only Capacity,
-// Allocatable, Machine, Import and CheckDevicePlugins may be called before it returns.
+// Allocatable, Machine, Pools, Import, Inherit and CheckDevicePlugins
+// may be called before it returns.
 func (m *Manager) Start(ctx context.Context) error {
 	if err := errors.Join(m.loadRecords(ctx), m.claims.Start(ctx)); err != nil {
 		return err

@@ -18,10 +18,11 @@ import (
 	"k8s.io/klog/v2"
 
 	"deckhand/cm/internal/ledger"
+	"deckhand/cm/internal/qos"
 	"deckhand/internal/record"
 )
 
-// A podRecord is what is stored about a pod with grants or a resize behind it.
+// A podRecord is what is stored about a pod with grants, a resize or another agent behind it.
 type podRecord struct {
 	Namespace string          `json:"namespace"`
 	Name      string          `json:"name"`
@@ -29,17 +30,25 @@ type podRecord struct {
 	Allocated map[string]size `json:"allocated,omitempty"` // by container name
 	Resized   bool            `json:"resized,omitempty"`
 	Updated   map[string]size `json:"updated,omitempty"` // by id, of containers resized in place
+	// Fixed is the rest of each container's resources, for the agent that takes over.
+	Fixed map[string]v1.ResourceRequirements `json:"fixed,omitempty"`
 }
 
 func (m *Manager) record(uid types.UID) record.File[podRecord] {
 	return record.File[podRecord]{Path: filepath.Join(m.stateDir("pods"), url.PathEscape(string(uid))+".json"), Version: 1, BootID: m.bootID}
 }
 
-func (m *Manager) loadRecords(ctx context.Context) error {
+func (m *Manager) pluggedRecord() record.File[[]v1.ResourceName] {
+	return record.File[[]v1.ResourceName]{Path: m.stateDir("device-plugins.json"), Version: 1, BootID: m.bootID}
+}
+
+// readRecords returns the pods' records; nil for one that is damaged.
+func (m *Manager) readRecords(ctx context.Context) (map[types.UID]*podRecord, error) {
 	files, err := os.ReadDir(m.stateDir("pods"))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+		return nil, err
 	}
+	records := map[types.UID]*podRecord{}
 	for _, file := range files {
 		// One that was set aside still names a pod, whose release removes it.
 		name, isRecord := strings.CutSuffix(strings.TrimSuffix(file.Name(), ".damaged"), ".json")
@@ -51,20 +60,31 @@ func (m *Manager) loadRecords(ctx context.Context) error {
 		if errors.Is(err, record.ErrDamaged) {
 			klog.FromContext(ctx).Error(err, "A pod's resources will be rebuilt from its containers")
 		} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
+			return nil, err
 		}
-		m.mu.Lock()
-		e := m.entry(types.UID(uid), saved.Namespace, saved.Name)
-		if err == nil {
-			e.saved, e.allocated, e.resize.happened = &saved, saved.Allocated, saved.Resized
-			if !sameBoot { // Devices are reset, and the paths that plugins gave are gone.
-				saved.Grants = saved.Grants.Unanswered()
-			}
-			m.ledger.Restore(e.uid, saved.Grants)
+		if !sameBoot { // Devices are reset, and the paths that plugins gave are gone.
+			saved.Grants = saved.Grants.Unanswered()
 		}
-		m.mu.Unlock()
+		if records[types.UID(uid)] = nil; err == nil {
+			records[types.UID(uid)] = &saved
+		}
 	}
-	return nil
+	return records, nil
+}
+
+func (m *Manager) loadRecords(ctx context.Context) error {
+	records, err := m.readRecords(ctx)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, uid := range slices.Sorted(maps.Keys(records)) {
+		e := m.entry(uid, "", "")
+		if saved := records[uid]; saved != nil {
+			e.namespace, e.name = saved.Namespace, saved.Name
+			e.saved, e.allocated, e.resize.happened = saved, saved.Allocated, saved.Resized
+			m.ledger.Restore(uid, saved.Grants)
+		}
+	}
+	return err
 }
 
 // finalOnly drops the devices that can still be exchanged.
@@ -83,6 +103,12 @@ func (m *Manager) save(e *entry) error {
 	defer e.io.Unlock()
 	m.mu.Lock()
 	next := podRecord{Namespace: e.namespace, Name: e.name, Grants: finalOnly(m.ledger.Get(e.uid)), Allocated: e.allocated, Resized: e.resize.happened}
+	if e.pod != nil {
+		next.Fixed = map[string]v1.ResourceRequirements{}
+		for c := range qos.Containers(e.pod) {
+			next.Fixed[c.Name] = fixedOf(c.Resources)
+		}
+	}
 	for _, c := range e.containers {
 		if c.updated {
 			if next.Updated == nil {
@@ -111,6 +137,8 @@ type stamp struct {
 	size
 	Grant  *ledger.Grant `json:"grant,omitempty"`  // without the plugins' answers
 	Pooled bool          `json:"pooled,omitempty"` // confined to the shared CPUs
+	// Fixed is the rest of its resources, for the agent that takes over.
+	Fixed v1.ResourceRequirements `json:"fixed,omitzero"`
 }
 
 func readStamp(annotations map[string]string) (s stamp, ok bool) {

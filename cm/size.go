@@ -41,6 +41,9 @@ func sizeOf(r v1.ResourceRequirements) size {
 	return size{overlay(nil, r.Requests), overlay(nil, r.Limits)}
 }
 
+// fixedOf returns the resources that are no part of a size.
+func fixedOf(r v1.ResourceRequirements) v1.ResourceRequirements { return size{}.applyTo(r) }
+
 func sizesOf(pod *v1.Pod) map[string]size {
 	sizes := map[string]size{}
 	for c := range qos.Containers(pod) {

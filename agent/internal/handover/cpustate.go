@@ -1,13 +1,15 @@
-// Package handover alone knows the kubelet's private file formats.
 package handover
 
 import (
 	"encoding/json"
 	"fmt"
-	"hash/fnv"
 	"os"
 	"path/filepath"
 
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/cpuset"
+
+	"deckhand/cm"
 	"deckhand/internal/atomicfile"
 )
 
@@ -22,13 +24,9 @@ type cpuCheckpoint struct {
 	Checksum      uint32                       `json:"checksum"`
 }
 
-// sum is the kubelet's checksum: a hash of its debug print of the struct, with
-// the checksum zeroed. Both that and fmt print maps sorted by key.
 func (c cpuCheckpoint) sum() uint32 {
-	hash := fnv.New32a()
-	_, _ = fmt.Fprintf(hash, "(*state.CPUManagerCheckpoint){PolicyName:(string)%s DefaultCPUSet:(string)%s "+
+	return printSum("(*state.CPUManagerCheckpoint){PolicyName:(string)%s DefaultCPUSet:(string)%s "+
 		"Entries:(map[string]map[string]string)%v Checksum:(checksum.Checksum)0}", c.PolicyName, c.DefaultCPUSet, c.Entries)
-	return hash.Sum32()
 }
 
 func (s CPUState) path() string { return filepath.Join(s.RootDir, "cpu_manager_state") }
@@ -56,7 +54,35 @@ func (s CPUState) Exclusive() (map[string]map[string]string, error) {
 		return nil, fmt.Errorf("%s is damaged: %w", s.path(), err)
 	}
 	if c.Checksum != c.sum() {
-		return nil, fmt.Errorf("%s is damaged or of an unknown release: its checksum does not match", s.path())
+		return nil, fmt.Errorf("%s: %w", s.path(), errChecksum)
 	}
 	return c.Entries, nil
+}
+
+func (s CPUState) read(estate *cm.Estate) error {
+	exclusive, err := s.Exclusive()
+	for uid, containers := range exclusive {
+		for name, list := range containers {
+			cpus, err := cpuset.Parse(list)
+			if err != nil {
+				return fmt.Errorf("%s: %w", s.path(), err)
+			}
+			estate.Edit(types.UID(uid), name, func(share *cm.Share) { share.CPUs = cpus.List() })
+		}
+	}
+	return err
+}
+
+func (s CPUState) write(estate cm.Estate, pool []int) error {
+	if len(pool) == 0 {
+		return s.PublishCPUs("none", "", nil)
+	}
+	shared, exclusive := cpuset.New(pool...), map[string]map[string]string{}
+	for uid, share := range shares(estate) {
+		if cpus := cpuset.New(share.CPUs...); !cpus.IsEmpty() {
+			put(exclusive, string(uid), share.Container, cpus.String())
+			shared = shared.Difference(cpus)
+		}
+	}
+	return s.PublishCPUs("static", shared.String(), exclusive)
 }

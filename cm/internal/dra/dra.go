@@ -121,6 +121,15 @@ func (m *Manager) Start(ctx context.Context) error {
 	return nil
 }
 
+// Replace, called before Start, puts the given claims in place of all records.
+func (m *Manager) Replace(claims []Claim) error {
+	errs := []error{os.RemoveAll(m.options.Dir)}
+	for _, claim := range claims {
+		errs = append(errs, m.record(claim.UID).Save(claim))
+	}
+	return errors.Join(errs...)
+}
+
 // Run removes the slices of absent drivers, and hangs up when ctx ends.
 func (m *Manager) Run(ctx context.Context) {
 	if m.options.API != nil {
