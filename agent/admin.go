@@ -40,7 +40,9 @@ func (a *agent) faults() (all []string) {
 	} else if trouble := condition.NetworkError(); trouble != "" {
 		all = append(all, "the pod network (CNI) is not ready: "+trouble)
 	}
-	if a.api != nil {
+	if a.api != nil && a.node.Seen() == nil {
+		all = append(all, "the API server has not shown the agent its Node yet, so only static pods start; the agent's log says why")
+	} else if a.api != nil {
 		if err := a.api.Trouble(); err != nil {
 			all = append(all, fmt.Sprintf("the API server does not give the node its pods: %v", err))
 		}

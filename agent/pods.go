@@ -137,7 +137,13 @@ func (a *agent) podSources() []func(context.Context) {
 	}
 	if a.api != nil {
 		a.api.Pods = a.pods
-		all = append(all, a.api.Run)
+		all = append(all, func(ctx context.Context) {
+			select {
+			case <-a.node.Registered(): // Admission needs the Node's real labels and taints.
+				a.api.Run(ctx)
+			case <-ctx.Done():
+			}
+		})
 	}
 	return all
 }

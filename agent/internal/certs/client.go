@@ -251,6 +251,7 @@ func (c *Client) replace(ctx context.Context, api *kube.Client) error {
 		var given *tls.Certificate
 		if given, err = certificateIn(own); usable(given) {
 			c.renewer.current.Store(given)
+			c.bootstrapping = false // Someone has mended the kubeconfig: it must not be overwritten.
 			return nil
 		} else if given != nil {
 			err = fmt.Errorf("the client certificate expired at %s; renew it, or give a --bootstrap-kubeconfig", given.Leaf.NotAfter.Format(time.RFC3339))
@@ -258,7 +259,7 @@ func (c *Client) replace(ctx context.Context, api *kube.Client) error {
 	}
 	if err != nil && c.config.BootstrapKubeconfig != "" {
 		own, err = readKubeconfig("--bootstrap-kubeconfig", c.config.BootstrapKubeconfig)
-		c.bootstrapping = true
+		c.bootstrapping = c.bootstrapping || err == nil
 	}
 	if err != nil {
 		return err

@@ -132,10 +132,12 @@ func (n *node) End(uid types.UID, ending podstate.Ending) {
 // after lets time pass, and compares all evictions so far.
 func (n *node) after(t *testing.T, d time.Duration, want ...string) {
 	t.Helper()
+	n.do(func() {}) // Orders the test's earlier reads before the manager's next writes.
 	time.Sleep(d)
 	synctest.Wait()
-	if !slices.Equal(n.order, want) {
-		t.Fatalf("evicted %q, want %q", n.order, want)
+	var order []string
+	if n.do(func() { order = n.order }); !slices.Equal(order, want) {
+		t.Fatalf("evicted %q, want %q", order, want)
 	}
 }
 

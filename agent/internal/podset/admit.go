@@ -28,11 +28,17 @@ type admission struct {
 
 // admitQueued decides on each waiting pod that can be decided on, oldest first.
 func (st *state) admitQueued() {
+	var preempting *entry // The room that is being made is for it alone.
 	st.queue = slices.DeleteFunc(st.queue, func(e *entry) bool {
 		if e.dropped || e.pod.DeletionTimestamp != nil || e.Snapshot().Stage > podstate.Admitting {
 			return true
 		}
-		held, rejection := st.consider(e)
+		held, rejection := "", (*podstate.Rejection)(nil)
+		if preempting != nil && !cm.IsCritical(e.pod) {
+			held = "room is being made for the critical pod " + nameOf(preempting.pod).String()
+		} else if held, rejection = st.consider(e); held != "" && st.victimsLeaving() && cm.IsCritical(e.pod) {
+			preempting = e
+		}
 		switch {
 		case held != "":
 			if held != e.admission.held {
@@ -162,10 +168,22 @@ func (st *state) soonFreed(refusal *cm.Rejection) bool {
 	return len(refusal.Short) > 0 || exclusive
 }
 
+func (st *state) victimsLeaving() bool {
+	for _, e := range st.entries {
+		if e.preempted && e.leaving() {
+			return true
+		}
+	}
+	return false
+}
+
 // preempt ends the pods that must make room for a critical one, if there are any.
 func (st *state) preempt(pod *v1.Pod, node *v1.Node) bool {
 	if !cm.IsCritical(pod) {
 		return false
+	}
+	if st.victimsLeaving() {
+		return true // They may be enough.
 	}
 	some := false
 	for _, victim := range st.Ledger.Victims(pod, node) {

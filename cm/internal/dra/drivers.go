@@ -127,16 +127,21 @@ func (m *Manager) followConnection(ctx context.Context, name string, in *instanc
 	}
 }
 
+// reach returns the instance of a driver that takes calls.
+func (m *Manager) reach(name string) (*instance, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if d := m.drivers[name]; d != nil && d.serving() != nil {
+		return d.serving(), nil
+	}
+	return nil, fmt.Errorf("DRA driver %s is not registered; check that it runs on this node", name)
+}
+
 // call makes one call of the DRAPlugin service.
 func call[Request, Reply any](ctx context.Context, m *Manager, name, method string, request *Request, reply *Reply) error {
-	var in *instance
-	m.mu.Lock()
-	if d := m.drivers[name]; d != nil {
-		in = d.serving()
-	}
-	m.mu.Unlock()
-	if in == nil {
-		return fmt.Errorf("DRA driver %s is not registered; check that it runs on this node", name)
+	in, err := m.reach(name)
+	if err != nil {
+		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

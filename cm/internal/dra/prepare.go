@@ -192,6 +192,15 @@ func (m *Manager) Prepare(ctx context.Context, pod *v1.Pod) error {
 	}
 	defer unlock()
 
+	// A claim is recorded only once its drivers are there: until it is unprepared, its pod cannot go.
+	for _, uid := range uids {
+		known, _ := m.get(uid)
+		for _, driver := range found[uid].Drivers {
+			if _, err := m.reach(driver); err != nil && !slices.Contains(known.Prepared, driver) {
+				return err
+			}
+		}
+	}
 	batches := map[string][]*api.Claim{}
 	for _, uid := range uids {
 		claim, joined := m.join(found[uid], pod.UID)
