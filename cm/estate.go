@@ -85,7 +85,7 @@ func (m *Manager) Pools() Pools {
 	return pools
 }
 
-// Inherit, called before Start, replaces the records with the estate of another
+// Inherit replaces, before Start, the records with the estate of another
 // agent that has run since they were written. Of pods that have neither a
 // sandbox nor a container running, only the claims count. It can be repeated.
 func (m *Manager) Inherit(ctx context.Context, estate Estate) error {

@@ -101,7 +101,7 @@ func TestWhoeverRanLastIsBelieved(t *testing.T) {
 	if takeOver(t, n) == nil || takeOver(t, n) != nil {
 		t.Fatal("want an inheritance at the first start only")
 	}
-	if !handBack(t, n, cm.Estate{}) || !handBack(t, n, cm.Estate{}) || takeOver(t, n) != nil {
+	if first, second := handBack(t, n, cm.Estate{}), handBack(t, n, cm.Estate{}); !first || !second || takeOver(t, n) != nil {
 		t.Fatal("a handback must be repeatable, and not be taken for a kubelet's work")
 	}
 	if left, err := n.Read(); err != nil || len(left.Pods)+len(left.Claims) > 0 {

@@ -33,7 +33,8 @@ func (st *state) admitQueued() {
 		if e.dropped || e.pod.DeletionTimestamp != nil || e.Snapshot().Stage > podstate.Admitting {
 			return true
 		}
-		held, rejection := "", (*podstate.Rejection)(nil)
+		var held string
+		var rejection *podstate.Rejection
 		if preempting != nil && !cm.IsCritical(e.pod) {
 			held = "room is being made for the critical pod " + nameOf(preempting.pod).String()
 		} else if held, rejection = st.consider(e); held != "" && st.victimsLeaving() && cm.IsCritical(e.pod) {

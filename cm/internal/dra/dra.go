@@ -121,7 +121,7 @@ func (m *Manager) Start(ctx context.Context) error {
 	return nil
 }
 
-// Replace, called before Start, puts the given claims in place of all records.
+// Replace puts the given claims in place of all records. It comes before Start.
 func (m *Manager) Replace(claims []Claim) error {
 	errs := []error{os.RemoveAll(m.options.Dir)}
 	for _, claim := range claims {
