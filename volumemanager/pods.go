@@ -97,7 +97,7 @@ func (m *Manager) cause(mt *mount) (cause string, failed bool) {
 	switch {
 	case mt.interrupt != nil:
 		return mt.doing, false
-	case mt.retry.err != nil:
+	case mt.retry.err != nil && (!mt.desired() || mt.state == Mounted || obstacle(mt, m.facts(v)) == ""): // An obstacle outdates it.
 		return mt.retry.err.Error(), true
 	case mt.pod.released:
 		return cmp.Or(v.doing, "unmounting"), false
