@@ -14,6 +14,8 @@ type Memory struct {
 	Verdicts  map[string]Verdict `json:"verdicts,omitempty"` // by container id
 	Stops     map[string]Stop    `json:"stops,omitempty"`    // by container id
 	Ending    *Ending            `json:"ending,omitempty"`
+	// CutOff has, by container name, the attempt that was removed as [Run.Begun].
+	CutOff map[string]int32 `json:"cutOff,omitempty"`
 	// Final is the status of a finished static pod, which no API server keeps.
 	Final *v1.PodStatus `json:"final,omitempty"`
 }

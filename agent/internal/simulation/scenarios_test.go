@@ -7,6 +7,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"deckhand/agent/internal/podstate"
 )
@@ -126,5 +127,27 @@ func TestAStatusWithMoreRestartsThanTheRuntimeKnowsKillsNothing(t *testing.T) {
 				t.Errorf("it ran %d times", w.ran["p/app"])
 			}
 		})
+	})
+}
+
+func TestACutOffStartKeepsItsReasonOverARestart(t *testing.T) {
+	scenario(t, func(w *world, step func(time.Duration, func())) {
+		step(time.Minute, func() {
+			w.add("once", static, func(pod *v1.Pod) { pod.Spec.RestartPolicy = v1.RestartPolicyNever })
+		})
+		w.restart(func() {
+			for _, c := range w.runtime.Containers {
+				c.State, c.StartedAt = api.ContainerState_CONTAINER_CREATED, 0
+			}
+		})
+		for left := 1; left > 0; {
+			step(time.Millisecond, func() { left = len(w.runtime.Containers) })
+		}
+		w.restart(func() {})
+		time.Sleep(time.Minute)
+		status := w.agent.set.Lookup("n", "once").Pod.Status
+		if end := status.ContainerStatuses[0].State.Terminated; end == nil || end.Reason != "StartError" || status.Phase != v1.PodFailed {
+			t.Errorf("it is %s, and its container ended with %v", status.Phase, end)
+		}
 	})
 }

@@ -18,7 +18,11 @@ func (s *state) pastRuns(seen podstate.Observation) (runs []podstate.Run) {
 		status := podstate.ContainerStatus(s.Previous, c.Name)
 		if status == nil || status.ContainerID == "" {
 			if attempt, ran := s.parts.lastLogged(s.spec, c.Name); ran {
-				runs = append(runs, podstate.Run{Name: c.Name, Attempt: int32(attempt), State: podstate.Running})
+				run := podstate.Run{Name: c.Name, Attempt: int32(attempt), State: podstate.Running}
+				if cutOff, was := s.Memory.CutOff[c.Name]; was && cutOff == run.Attempt {
+					run.State, run.Begun = podstate.Created, true
+				}
+				runs = append(runs, run)
 			}
 			continue
 		}

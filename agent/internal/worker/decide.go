@@ -51,6 +51,14 @@ func (s *state) noteInterrupted(stop podstate.Step) {
 	}
 }
 
+// noteCutOff remembers why a run is about to vanish from the runtime.
+func (s *state) noteCutOff(run *podstate.Run) {
+	if run.Begun {
+		s.Memory.CutOff = with(s.Memory.CutOff, run.Name, run.Attempt)
+		s.remember(0)
+	}
+}
+
 // with returns a copy of a map with one entry set: snapshots share the old one.
 func with[V any](old map[string]V, key string, value V) map[string]V {
 	changed := make(map[string]V, len(old)+1)

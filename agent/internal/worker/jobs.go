@@ -54,9 +54,12 @@ func (s *state) begin(action podstate.Action) {
 	s.jobs[action.Step] = j
 	s.InFlight = append(s.InFlight, action)
 	klog.FromContext(ctx).V(2).Info("Acting", "action", action.Verb, "containerName", action.Container, "why", action.Why)
-	if action.Verb == podstate.RunPreStop || action.Verb == podstate.StopContainer {
+	switch action.Verb {
+	case podstate.RunPreStop, podstate.StopContainer:
 		s.announceStop(action.Step)
 		s.noteInterrupted(action.Step)
+	case podstate.RemoveContainer:
+		s.noteCutOff(s.Seen.ByID(action.ID))
 	}
 	t := &task{
 		Parts: s.parts, Action: action, agent: s.ctx, pod: s.Pod, origin: s.Memory.Origin, seen: s.Seen,

@@ -150,12 +150,12 @@ func (t *task) stopContainer(ctx context.Context) error {
 }
 
 // removeContainer takes the files first: once the container has gone, nothing
-// tells where they are. A begun run keeps them, as the only sign that it may have run.
+// tells where they are. A begun run keeps them, as a sign that it may have run.
 func (t *task) removeContainer(ctx context.Context) error {
-	if run := t.seen.ByID(t.ID); !run.Begun {
-		if err := t.removeRunFiles(t.pod, run); err != nil {
-			return err
-		}
+	if run := t.seen.ByID(t.ID); run.Begun {
+		t.awaitSave(ctx)
+	} else if err := t.removeRunFiles(t.pod, run); err != nil {
+		return err
 	}
 	if _, err := t.Runtime.RemoveContainer(ctx, &api.RemoveContainerRequest{ContainerId: t.ID}); err != nil && !cri.IsGone(err) {
 		return fmt.Errorf("remove an old run of container %s: %w", t.Container, err)
