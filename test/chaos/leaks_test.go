@@ -34,8 +34,8 @@ func awaitNoLeaks(t *testing.T, l *lab.Lab) (leaks map[string]int, hidden int) {
 		} {
 			found := slices.Collect(strings.Lines(l.Do("sh", "-c", command+" || true")))
 			if kind == "sandboxes" {
-				all := len(found)
-				found = slices.DeleteFunc(found, func(id string) bool { return failedToLoad(l, strings.TrimSpace(id)) })
+				all, failures := len(found), loadFailures(l)
+				found = slices.DeleteFunc(found, func(id string) bool { return strings.Contains(failures, strings.TrimSpace(id)) })
 				hidden = all - len(found)
 			}
 			if len(found) > 0 {
@@ -53,10 +53,9 @@ func awaitNoLeaks(t *testing.T, l *lab.Lab) (leaks map[string]int, hidden int) {
 	}
 }
 
-// failedToLoad reports whether containerd's last start failed to load a container, which CRI then does not list.
-func failedToLoad(l *lab.Lab, id string) bool {
+// loadFailures returns the log lines on what containerd's last start failed to load, which CRI then does not list.
+func loadFailures(l *lab.Lab) string {
 	log := l.Containerd.Log()
-	return slices.ContainsFunc(strings.Split(log[strings.LastIndex(log, "Start recovering state"):], "\n"), func(line string) bool {
-		return strings.Contains(line, `msg="Failed to load `) && strings.Contains(line, id)
-	})
+	lines := strings.Split(log[strings.LastIndex(log, "Start recovering state"):], "\n")
+	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return !strings.Contains(line, `msg="Failed to load `) }), "\n")
 }
