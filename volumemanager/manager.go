@@ -102,6 +102,7 @@ type Manager struct {
 	pods         map[types.UID]*pod
 	volumes      map[volume.Ref]*nodeVolume
 	sourcesReady bool
+	lastHold     time.Time // the latest heldUntil of a mount
 	node         *v1.Node
 	// attached are the volumes that the last Node lists as both in use and attached.
 	attached sets.Set[v1.UniqueVolumeName]

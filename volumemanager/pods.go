@@ -35,6 +35,7 @@ func (m *Manager) WaitMounted(ctx context.Context, object *v1.Pod, waiting func(
 	if unknown {
 		m.SetPod(object)
 	}
+	m.endHolds(p)
 	overdue := time.NewTicker(repeatReport)
 	defer overdue.Stop()
 	var last string

@@ -203,6 +203,9 @@ func (m *Manager) desire(p *pod, u *use, spec *volume.Spec) error {
 	case mt.spec != nil && (mt.spec.PV == nil) != (spec.PV == nil):
 		return fmt.Errorf("a volume of the pod and the PersistentVolume of its claim are both named %q, and would be mixed up; rename the former", spec.Ref.Name)
 	}
+	if mt.spec == nil && mt.state == Uncertain {
+		m.spaceOut(mt, spec.Source)
+	}
 	u.mount, mt.spec, mt.stale = mt, spec, true
 	v := mt.volume
 	v.leftover = false
@@ -211,6 +214,32 @@ func (m *Manager) desire(p *pod, u *use, spec *volume.Spec) error {
 	}
 	m.reconcile(v)
 	return nil
+}
+
+// tokenSpacing parts the requests for the tokens of running pods after a restart.
+const tokenSpacing = 20 * time.Millisecond
+
+// spaceOut puts off the refresh of a volume that was found on disk and has a token,
+// until its turn or until a container waits for it. Every pod has one, and asked
+// for at once they would hold up the pods that are yet to start.
+func (m *Manager) spaceOut(mt *mount, source *v1.Volume) {
+	isToken := func(p v1.VolumeProjection) bool { return p.ServiceAccountToken != nil }
+	if source.Projected == nil || !slices.ContainsFunc(source.Projected.Sources, isToken) {
+		return
+	}
+	mt.heldUntil = time.Now().Add(max(time.Until(m.lastHold), 0) + tokenSpacing)
+	m.lastHold = mt.heldUntil
+}
+
+func (m *Manager) endHolds(p *pod) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, mt := range slices.Clone(p.mounts) {
+		if !mt.heldUntil.IsZero() {
+			mt.heldUntil = time.Time{}
+			m.reconcile(mt.volume)
+		}
+	}
 }
 
 // detach forgets a mount that stands for nothing on the node.

@@ -50,7 +50,7 @@ func next(v *nodeVolume, f facts) step {
 	}
 	for _, mt := range v.mounts {
 		switch {
-		case !mt.desired(), mt.doing != "", obstacle(mt, f) != "":
+		case !mt.desired(), mt.doing != "", obstacle(mt, f) != "", !due(mt.heldUntil):
 		case v.ref.Shared && v.staging != Mounted:
 			if due(v.retry.notBefore) {
 				return step{verb: stage, mount: mt}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -48,6 +49,37 @@ func TestTeardownSparesWhatIsMountedInside(t *testing.T) {
 			t.Errorf("medium %q: data was deleted, or the node's own mount went with its twin", medium)
 		}
 	}
+}
+
+func TestAfterARestartTokensAreRenewedInTurnUnlessAContainerWaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t)
+		m, stop := w.start()
+		withToken := func(name string) *v1.Pod {
+			return podWith(name, v1.Volume{Name: "v", VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
+				Sources: []v1.VolumeProjection{{ServiceAccountToken: &v1.ServiceAccountTokenProjection{Path: "token"}}},
+			}}})
+		}
+		pods := []*v1.Pod{withToken("a"), withToken("b"), withToken("restarting")}
+		for _, pod := range pods {
+			must(t, m.WaitMounted(t.Context(), pod, nil))
+		}
+		stop()
+		time.Sleep(time.Second)
+		m, _ = w.start()
+		began := time.Now()
+		for _, pod := range pods {
+			m.SetPod(pod)
+		}
+		must(t, m.WaitMounted(t.Context(), pods[2], nil))
+		time.Sleep(time.Second)
+		for i, after := range []time.Duration{tokenSpacing, 2 * tokenSpacing, 0} {
+			if got, want := read(pathOf(t, m, pods[i], "v")+"/token"), began.Add(after).String(); got != want {
+				t.Errorf("pod %s has the token of %s, want that of %s", pods[i].Name, got, want)
+			}
+			leave(t, m, pods[i])
+		}
+	})
 }
 
 func TestAKubeletsVolumeOfAnotherTypeServesOnlyWhileItIsMounted(t *testing.T) {

@@ -57,6 +57,7 @@ type mount struct {
 	usable    bool
 	stale     bool // something that it depends on has changed
 	refreshAt time.Time
+	heldUntil time.Time          // see [Manager.spaceOut]
 	doing     string             // the operation in flight, for people; empty if none
 	interrupt context.CancelFunc // ends a change of ownership
 	retry     retry
