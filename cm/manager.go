@@ -245,6 +245,9 @@ func (m *Manager) Run(ctx context.Context) error {
 	return group.Wait()
 }
 
+// followPause lets one update, which visits every pod, serve many changes of a burst.
+const followPause = 100 * time.Millisecond
+
 // follow calls update now, after each change, and again after a failure.
 func (m *Manager) follow(ctx context.Context, failure string, update func(context.Context) error) {
 	for retry := new(pause.Backoff); ctx.Err() == nil; {
@@ -255,6 +258,7 @@ func (m *Manager) follow(ctx context.Context, failure string, update func(contex
 			continue
 		}
 		retry.Reset()
+		pause.For(ctx, followPause)
 		select {
 		case <-next:
 		case <-ctx.Done():
