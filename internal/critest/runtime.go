@@ -72,18 +72,18 @@ func New() *Runtime {
 func (r *Runtime) Exit(c *Container, code int32, reason string) {
 	if c.State != api.ContainerState_CONTAINER_EXITED {
 		c.State, c.ExitCode, c.Reason, c.FinishedAt = api.ContainerState_CONTAINER_EXITED, code, reason, r.Now().UnixNano()
-		r.announce(c.Id, c.SandboxID)
+		r.announce(api.ContainerEventType_CONTAINER_STOPPED_EVENT, c.Id, c.SandboxID)
 	}
 }
 
 // KillSandbox ends a sandbox's own process. Its containers run on.
 func (r *Runtime) KillSandbox(id string) {
 	r.Sandboxes[id].State = api.PodSandboxState_SANDBOX_NOTREADY
-	r.announce(id, id)
+	r.announce(api.ContainerEventType_CONTAINER_STOPPED_EVENT, id, id)
 }
 
-func (r *Runtime) announce(id, sandboxID string) {
-	event := &api.ContainerEventResponse{ContainerId: id, PodSandboxStatus: copyOf(r.Sandboxes[sandboxID])}
+func (r *Runtime) announce(kind api.ContainerEventType, id, sandboxID string) {
+	event := &api.ContainerEventResponse{ContainerEventType: kind, ContainerId: id, PodSandboxStatus: copyOf(r.Sandboxes[sandboxID])}
 	for subscriber := range r.subscribers {
 		select {
 		case subscriber <- event:
@@ -156,7 +156,7 @@ func (c Client) RunPodSandbox(ctx context.Context, in *api.RunPodSandboxRequest,
 			Id: id, Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(),
 			CreatedAt: c.Now().UnixNano(), Network: &api.PodSandboxNetworkStatus{Ip: "127.0.0.1"},
 		}
-		c.announce(id, id)
+		c.announce(api.ContainerEventType_CONTAINER_STARTED_EVENT, id, id)
 		return &api.RunPodSandboxResponse{PodSandboxId: id}, nil
 	})
 }
@@ -245,7 +245,7 @@ func (c Client) CreateContainer(ctx context.Context, in *api.CreateContainerRequ
 			LogPath:   filepath.Join(in.GetSandboxConfig().GetLogDirectory(), config.GetLogPath()),
 			Resources: &api.ContainerResources{Linux: config.GetLinux().GetResources()},
 		}}
-		c.announce(id, sandbox.Id)
+		c.announce(api.ContainerEventType_CONTAINER_CREATED_EVENT, id, sandbox.Id)
 		return &api.CreateContainerResponse{ContainerId: id}, nil
 	})
 }
@@ -268,7 +268,7 @@ func (c Client) StartContainer(ctx context.Context, in *api.StartContainerReques
 			c.Starting(container)
 		}
 		container.State, container.StartedAt = api.ContainerState_CONTAINER_RUNNING, c.Now().UnixNano()
-		c.announce(container.Id, container.SandboxID)
+		c.announce(api.ContainerEventType_CONTAINER_STARTED_EVENT, container.Id, container.SandboxID)
 		return &api.StartContainerResponse{}, nil
 	})
 }

@@ -40,7 +40,20 @@ type item struct {
 	state     int32  // at the last look
 }
 
-const neverLooked = -1
+// The states of an item before its first look.
+const (
+	neverLooked = -1 - iota
+	awaitsLook  // whoever made it will look
+)
+
+// knownStarted reports whether the news of its start would tell nobody anything.
+func (it item) knownStarted(id string) bool {
+	running := int32(api.ContainerState_CONTAINER_RUNNING)
+	if id == it.sandboxID {
+		running = int32(api.PodSandboxState_SANDBOX_READY)
+	}
+	return it.state == running || it.state == awaitsLook
+}
 
 // A Found pod is one that the runtime holds, as far as its marks tell.
 type Found struct {
@@ -55,11 +68,14 @@ func NewTracker(runtime api.RuntimeServiceClient) *Tracker {
 	return &Tracker{runtime: runtime, pods: map[types.UID]map[string]item{}}
 }
 
-// Note adds a sandbox or a container that has just been made.
+// Note adds a sandbox or a container that has just been made. The caller looks
+// at the pod once it has started it, so that event wakes nobody.
 func (t *Tracker) Note(uid types.UID, sandboxID, id string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.note(uid, sandboxID, id)
+	if t.note(uid, sandboxID, id).state == neverLooked {
+		t.pods[uid][id] = item{sandboxID, awaitsLook}
+	}
 }
 
 func (t *Tracker) note(uid types.UID, sandboxID, id string) item {
@@ -196,30 +212,38 @@ func (t *Tracker) follow(ctx context.Context, listener Listener) error {
 		if err != nil {
 			return err
 		}
-		if uid := t.ownerOf(event); uid != "" {
+		if uid := t.toWake(event); uid != "" {
 			listener.Wake(uid)
 		}
 	}
 }
 
-// ownerOf returns the pod that an event is about. Replayed events name pods
-// that are long gone, so only a list or the agent itself adds a pod.
-func (t *Tracker) ownerOf(event *api.ContainerEventResponse) types.UID {
+// toWake returns the pod for which an event is news, if any. Replayed events
+// name pods that are long gone, so only a list or the agent itself adds a pod.
+func (t *Tracker) toWake(event *api.ContainerEventResponse) types.UID {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	sandbox := event.GetPodSandboxStatus()
-	if uid := types.UID(sandbox.GetLabels()[podstate.LabelPodUID]); t.pods[uid] != nil {
-		if event.GetContainerEventType() != api.ContainerEventType_CONTAINER_DELETED_EVENT {
-			t.note(uid, sandbox.GetId(), event.GetContainerId())
+	sandbox, id, kind := event.GetPodSandboxStatus(), event.GetContainerId(), event.GetContainerEventType()
+	uid := types.UID(sandbox.GetLabels()[podstate.LabelPodUID])
+	switch {
+	case uid == "": // The sandbox has gone.
+		for uid, items := range t.pods {
+			if _, has := items[id]; has {
+				return uid
+			}
 		}
+		return ""
+	case t.pods[uid] == nil:
+		return ""
+	case kind == api.ContainerEventType_CONTAINER_DELETED_EVENT:
 		return uid
 	}
-	for uid, items := range t.pods {
-		if _, has := items[event.GetContainerId()]; has {
-			return uid
-		}
+	// Only a start or an end calls for action.
+	if it := t.note(uid, sandbox.GetId(), id); kind == api.ContainerEventType_CONTAINER_CREATED_EVENT ||
+		kind == api.ContainerEventType_CONTAINER_STARTED_EVENT && it.knownStarted(id) {
+		return ""
 	}
-	return ""
+	return uid
 }
 
 func (t *Tracker) relist(ctx context.Context, listener Listener) bool {

@@ -110,6 +110,30 @@ func TestEventsWakeAndASlowListCatchesWhatTheyMiss(t *testing.T) {
 	})
 }
 
+func TestAnEventThatIsNoNewsWakesNobody(t *testing.T) {
+	const created, started, stopped = api.ContainerEventType_CONTAINER_CREATED_EVENT,
+		api.ContainerEventType_CONTAINER_STARTED_EVENT, api.ContainerEventType_CONTAINER_STOPPED_EVENT
+	tracker := NewTracker(&runtime{})
+	if _, err := tracker.Look(t.Context(), "uid", true); err != nil {
+		t.Fatal(err)
+	}
+	tracker.Note("uid", "box", "own")
+	sandbox := &api.PodSandboxStatus{Id: "box", Labels: map[string]string{podstate.LabelPodUID: "uid"}}
+	for _, tc := range []struct {
+		id   string
+		kind api.ContainerEventType
+		want types.UID
+	}{
+		{"box", started, ""}, {"box", stopped, "uid"},
+		{"own", started, ""}, {"own", stopped, "uid"},
+		{"an earlier agent's", created, ""}, {"an earlier agent's", started, "uid"},
+	} {
+		if got := tracker.toWake(&api.ContainerEventResponse{ContainerId: tc.id, ContainerEventType: tc.kind, PodSandboxStatus: sandbox}); got != tc.want {
+			t.Errorf("%s of %s wakes %q, want %q", tc.kind, tc.id, got, tc.want)
+		}
+	}
+}
+
 func TestARuntimeWithoutEventsIsListedEverySecond(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &runtime{}

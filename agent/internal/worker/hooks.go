@@ -31,6 +31,7 @@ func (t *task) postStart(ctx context.Context, c podstate.Container, id string) e
 	if c.Lifecycle == nil || c.Lifecycle.PostStart == nil {
 		return nil
 	}
+	t.look()
 	err := t.runHook(ctx, c.Container, id, c.Lifecycle.PostStart)
 	if err == nil || ctx.Err() != nil {
 		return err

@@ -63,7 +63,7 @@ func (s *state) begin(action podstate.Action) {
 	}
 	t := &task{
 		Parts: s.parts, Action: action, agent: s.ctx, pod: s.Pod, origin: s.Memory.Origin, seen: s.Seen,
-		nodeIPs: s.Node.IPs, handler: &s.handler, pulled: s.pulled[action.Container], saved: s.saved(),
+		nodeIPs: s.Node.IPs, handler: &s.handler, pulled: s.pulled[action.Container], saved: s.saved(), look: s.Look,
 		abrupt: s.Memory.Ending != nil && s.Memory.Ending.Abrupt, retried: s.Failures[action.Step].Count > 0,
 		waiting: func(cause string) {
 			s.send(func(s *state) {

@@ -26,6 +26,10 @@ func (f Folders) lastLogged(pod *v1.Pod, container string) (last uint32, found b
 	return last, found
 }
 
+func (f Folders) logPath(pod *v1.Pod, container string, attempt uint32) string {
+	return filepath.Join(podstate.LogDir(f.LogsDir, pod), container, fmt.Sprintf("%d.log", attempt))
+}
+
 // logLink is named as log shippers expect, within the longest name of a file.
 func (f Folders) logLink(pod *v1.Pod, container, id string) string {
 	name := pod.Name + "_" + pod.Namespace + "_" + container + "-" + id
@@ -33,17 +37,25 @@ func (f Folders) logLink(pod *v1.Pod, container, id string) string {
 }
 
 func (f Folders) linkLog(pod *v1.Pod, container, id string, attempt uint32) error {
-	log := filepath.Join(podstate.LogDir(f.LogsDir, pod), container, fmt.Sprintf("%d.log", attempt))
-	if err := os.Symlink(log, f.logLink(pod, container, id)); !errors.Is(err, os.ErrExist) {
+	if err := os.Symlink(f.logPath(pod, container, attempt), f.logLink(pod, container, id)); !errors.Is(err, os.ErrExist) {
 		return err
 	}
 	return nil
 }
 
+// unlinkLog checks where the link leads, since a name that is cut may be another run's.
+func (f Folders) unlinkLog(pod *v1.Pod, run *podstate.Run) {
+	link := f.logLink(pod, run.Name, run.ID)
+	if target, _ := os.Readlink(link); target == f.logPath(pod, run.Name, uint32(run.Attempt)) {
+		_ = os.Remove(link) // At worst it dangles until the next collection.
+	}
+}
+
 // removeRunFiles removes a run's logs, their link and its termination log. The
 // paths come from the runtime, so only those within the pod's folders count.
 func (f Folders) removeRunFiles(pod *v1.Pod, run *podstate.Run) error {
-	paths := []string{f.logLink(pod, run.Name, run.ID)}
+	f.unlinkLog(pod, run)
+	var paths []string
 	if strings.HasPrefix(run.TerminationFile, filepath.Join(f.podDir(pod.UID), "containers")+"/") {
 		paths = append(paths, run.TerminationFile)
 	}
@@ -67,17 +79,10 @@ func (f Folders) removeRunFiles(pod *v1.Pod, run *podstate.Run) error {
 // removeFiles takes the record last: while it is there, a restarted agent
 // finishes the job.
 func (t *task) removeFiles() error {
-	logDir := podstate.LogDir(t.LogsDir, t.pod)
-	links, _ := os.ReadDir(t.LogLinksDir) // With no folder there are no links.
-	for _, link := range links {
-		// A pod of the same name may have links too, and a long name is cut.
-		if path := filepath.Join(t.LogLinksDir, link.Name()); strings.HasPrefix(link.Name(), t.pod.Name[:min(len(t.pod.Name), 200)]) {
-			if target, _ := os.Readlink(path); strings.HasPrefix(target, logDir+"/") {
-				_ = os.Remove(path) // At worst it dangles until the next collection.
-			}
-		}
+	for i := range t.seen.Runs {
+		t.unlinkLog(t.pod, &t.seen.Runs[i])
 	}
-	if err := errors.Join(rmtree.Remove(logDir), t.Volumes.RemovePodDir(t.pod.UID)); err != nil {
+	if err := errors.Join(rmtree.Remove(podstate.LogDir(t.LogsDir, t.pod)), t.Volumes.RemovePodDir(t.pod.UID)); err != nil {
 		return err
 	}
 	t.awaitSave(t.agent)

@@ -40,6 +40,7 @@ type task struct {
 	abrupt  bool // see [podstate.Ending]
 	retried bool // the step has failed before
 	waiting func(cause string)
+	look    func() // has the worker look before the task has ended
 
 	pulled pulled // the result of a pull, or the input of a start
 	called bool   // the runtime was asked to make or start something
