@@ -216,8 +216,8 @@ func (m *Manager) desire(p *pod, u *use, spec *volume.Spec) error {
 	return nil
 }
 
-// tokenSpacing parts the requests for the tokens of running pods after a restart.
-const tokenSpacing = 20 * time.Millisecond
+// After a restart, the tokens of running pods are asked for from tokenDelay on, tokenSpacing apart.
+const tokenDelay, tokenSpacing = time.Second, 20 * time.Millisecond
 
 // spaceOut puts off the refresh of a volume that was found on disk and has a token,
 // until its turn or until a container waits for it. Every pod has one, and asked
@@ -227,7 +227,7 @@ func (m *Manager) spaceOut(mt *mount, source *v1.Volume) {
 	if source.Projected == nil || !slices.ContainsFunc(source.Projected.Sources, isToken) {
 		return
 	}
-	mt.heldUntil = time.Now().Add(max(time.Until(m.lastHold), 0) + tokenSpacing)
+	mt.heldUntil = time.Now().Add(max(tokenDelay, time.Until(m.lastHold)+tokenSpacing))
 	m.lastHold = mt.heldUntil
 }
 

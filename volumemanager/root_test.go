@@ -72,8 +72,8 @@ func TestAfterARestartTokensAreRenewedInTurnUnlessAContainerWaits(t *testing.T) 
 			m.SetPod(pod)
 		}
 		must(t, m.WaitMounted(t.Context(), pods[2], nil))
-		time.Sleep(time.Second)
-		for i, after := range []time.Duration{tokenSpacing, 2 * tokenSpacing, 0} {
+		time.Sleep(time.Minute)
+		for i, after := range []time.Duration{tokenDelay, tokenDelay + tokenSpacing, 0} {
 			if got, want := read(pathOf(t, m, pods[i], "v")+"/token"), began.Add(after).String(); got != want {
 				t.Errorf("pod %s has the token of %s, want that of %s", pods[i].Name, got, want)
 			}
