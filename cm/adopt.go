@@ -124,7 +124,10 @@ func (m *Manager) Adopt(pod *v1.Pod, running []Container) {
 		m.observe(e, seen).started = true
 	}
 	e.set(pod, e.recallSizes(pod))
-	e.cold, e.strayClaims = !runs && !e.sandboxed, stray
+	e.cold = !runs && !e.sandboxed
+	if stray {
+		m.strays = append(m.strays, e)
+	}
 
 	var grants ledger.Grants
 	for c := range qos.Containers(pod) {
@@ -229,11 +232,12 @@ func reportedPodSize(pod *v1.Pod) (s size, ok bool) {
 func (m *Manager) startClaimRepairs(ctx context.Context, tasks *sync.WaitGroup) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, e := range m.pods {
-		if !e.strayClaims {
+	strays := m.strays
+	m.strays = nil
+	for _, e := range strays {
+		if m.pods[e.uid] != e {
 			continue
 		}
-		e.strayClaims = false
 		tasks.Go(func() {
 			for retry := new(pause.Backoff); ; {
 				next := m.claims.Registered()

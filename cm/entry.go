@@ -26,6 +26,7 @@ type entry struct {
 	spec     *v1.Pod     // as its source last gave it
 	pod      *v1.Pod     // the same, with the allocated sizes
 	requests qos.Amounts // of pod
+	class    v1.PodQOSClass
 
 	allocated  map[string]size // by container
 	containers map[string]*container
@@ -37,10 +38,8 @@ type entry struct {
 	// A pod whose containers are only between two runs is sandboxed instead.
 	cold, sandboxed bool
 	initDone        bool
-	// strayClaims marks a running pod whose claims have no record yet.
-	strayClaims bool
-	limits      *cgroup.Limits // of its cgroup; nil if it has none, or they are unknown
-	resize      resizeState
+	limits          *cgroup.Limits // of its cgroup; nil if it has none, or they are unknown
+	resize          resizeState
 
 	// io orders the writes to the pod's record and cgroup. It
 	// is taken before the manager's lock, and guards saved.
@@ -99,7 +98,7 @@ func (m *Manager) entries() []*entry {
 
 func (e *entry) set(spec *v1.Pod, allocated map[string]size) {
 	e.spec, e.allocated, e.pod = spec, allocated, withSizes(spec, allocated)
-	e.requests = qos.Requests(e.pod)
+	e.requests, e.class = qos.Requests(e.pod), qos.Class(e.pod)
 }
 
 // unthrottled reports whether holding the grants frees a container or pod from its CPU quota.

@@ -142,6 +142,7 @@ type Manager struct {
 	arrivals   int
 	inherited  map[types.UID]ledger.Grants // from Import, until Start
 	touched    map[types.UID]bool          // awaiting OnPodChange
+	strays     []*entry                    // running pods whose claims have no record, and no repair yet
 	complete   bool                        // every pod of the node is known
 	oncePooled bool                        // an adopted container was confined to the shared CPUs
 }

@@ -154,12 +154,11 @@ func (m *Manager) classLimits() map[v1.PodQOSClass]cgroup.Limits {
 	var burstableCPU int64
 	memory := map[v1.PodQOSClass]int64{}
 	for _, e := range m.pods {
-		if e.pod == nil {
+		if len(e.requests) == 0 {
 			continue
 		}
-		class := qos.Class(e.pod)
-		memory[class] += e.requests[v1.ResourceMemory]
-		if class == v1.PodQOSBurstable {
+		memory[e.class] += e.requests[v1.ResourceMemory]
+		if e.class == v1.PodQOSBurstable {
 			burstableCPU += e.requests[v1.ResourceCPU]
 		}
 	}

@@ -27,7 +27,7 @@ func (m *Manager) Victims(pod *v1.Pod, node *v1.Node) []*v1.Pod {
 	classes := map[v1.PodQOSClass][]*entry{}
 	for _, e := range m.entries() {
 		if e.pod != nil && outranks(pod, e.pod) {
-			classes[qos.Class(e.pod)] = append(classes[qos.Class(e.pod)], e)
+			classes[e.class] = append(classes[e.class], e)
 		}
 	}
 	// Each class gives only what all of the cheaper ones together could not.

@@ -135,7 +135,7 @@ func (m *Manager) objection(e *entry) (reason, message string) {
 		return !maps.EqualFunc(wanted, e.allocated, func(a, b size) bool { return !a.differs(b, resource) })
 	}
 	holds := func(has func(ledger.Grant) bool) bool { return slices.ContainsFunc(m.ledger.Get(e.uid), has) }
-	guaranteed := qos.Class(e.pod) == v1.PodQOSGuaranteed && !helpers.IsPodLevelResourcesSet(e.pod)
+	guaranteed := e.class == v1.PodQOSGuaranteed && !helpers.IsPodLevelResourcesSet(e.pod)
 	resizesInit := slices.ContainsFunc(e.spec.Spec.InitContainers, func(c v1.Container) bool {
 		return qos.IsInit(e.spec, &c) && !sizeOf(c.Resources).equal(sizeOf(containerOf(e.pod, c.Name).Resources))
 	})
