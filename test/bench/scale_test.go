@@ -15,6 +15,9 @@ import (
 	"deckhand/test/lab"
 )
 
+// aftermath counts as part of a burst: a short one ends before its events are sent and its records saved.
+const aftermath = 20 * time.Second
+
 // BenchmarkScale fills a node whose runtime is a fake. Each pod has a ConfigMap
 // of its own, a token, and a readiness and a liveness probe every 10 s.
 func BenchmarkScale(b *testing.B) {
@@ -31,20 +34,21 @@ func BenchmarkScale(b *testing.B) {
 			burst := func(work func(...*v1.Pod) time.Time) (cpu, took time.Duration) {
 				before, began := n.cpu(pid), time.Now()
 				took = work(pods...).Sub(began)
+				time.Sleep(aftermath)
 				return n.cpu(pid) - before, took
 			}
 			cpu, took := burst(n.start)
-			time.Sleep(20 * time.Second)
 			agent := n.meter(pid)
 			time.Sleep(time.Minute)
 			running := agent()
-			// On average, half the pods run during a burst. Their probes count as running.
-			net := func(cpu, took time.Duration) float64 { return perPod(milliseconds(cpu) - running/2*took.Seconds()) }
-			c.add("CPU for a pod's start, ms", net(cpu, took))
+			// Probes count as running. On average, half the pods run during a burst.
+			net := func(cpu, ran time.Duration) float64 { return perPod(milliseconds(cpu) - running*ran.Seconds()) }
+			c.add("CPU for a pod's start, ms", net(cpu, took/2+aftermath))
 			c.add("CPU for a running pod, microcores", perPod(1000*running))
 			c.add("RSS for a pod, KiB", perPod(1024*(n.resident()-empty)))
 			n.remove(n.startedOneByOne(c, "full")...)
-			c.add("CPU for a pod's deletion, ms", net(burst(n.remove)))
+			cpu, took = burst(n.remove)
+			c.add("CPU for a pod's deletion, ms", net(cpu, took/2))
 		})
 	}
 }
