@@ -13,8 +13,7 @@ import (
 // must have one writer at a time: the temporary name is fixed, so that a crash
 // leaves at most one leftover, which the next write reuses.
 func Write(path string, data []byte, mode fs.FileMode) error {
-	dir := filepath.Dir(path)
-	temporary := filepath.Join(dir, "."+filepath.Base(path)+".tmp")
+	temporary := temporaryFor(path)
 	f, err := os.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
@@ -27,11 +26,29 @@ func Write(path string, data []byte, mode fs.FileMode) error {
 		_ = os.Remove(temporary) // On a full disk the leftover would hold space.
 		return err
 	}
-	return syncDir(dir)
+	return syncDir(path)
 }
 
-func syncDir(dir string) error {
-	d, err := os.Open(dir)
+// Symlink makes path a link to target, as [Write] makes it a file.
+func Symlink(target, path string) error {
+	temporary := temporaryFor(path)
+	_ = os.Remove(temporary) // If one stays, the next call says so.
+	if err := os.Symlink(target, temporary); err != nil {
+		return err
+	}
+	if err := os.Rename(temporary, path); err != nil {
+		return err
+	}
+	return syncDir(path)
+}
+
+func temporaryFor(path string) string {
+	return filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".tmp")
+}
+
+// syncDir syncs the folder that holds path.
+func syncDir(path string) error {
+	d, err := os.Open(filepath.Dir(path))
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+
+	"deckhand/internal/atomicfile"
 )
 
 // linkDir holds links to the shim and runc. containerd notes their paths with
@@ -31,10 +33,5 @@ func (r *Runtime) link(program string) error {
 	if err != nil {
 		return err
 	}
-	path := filepath.Join(r.linkDir(), filepath.Base(program))
-	_ = os.Remove(path + ".new") // If one stays, the next call says so.
-	if err := os.Symlink(target, path+".new"); err != nil {
-		return err
-	}
-	return os.Rename(path+".new", path)
+	return atomicfile.Symlink(target, filepath.Join(r.linkDir(), filepath.Base(program)))
 }

@@ -7,8 +7,6 @@ package certs
 
 import (
 	"crypto/tls"
-	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
@@ -47,21 +45,7 @@ func (s store) save(certificate, key []byte) error {
 	if err := atomicfile.Write(path, append(append(append([]byte{}, certificate...), '\n'), key...), 0o600); err != nil {
 		return err
 	}
-	next := filepath.Join(s.dir, s.prefix+"-updated.pem")
-	if err := os.Remove(next); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if err := os.Symlink(path, next); err != nil {
-		return err
-	}
-	if err := os.Rename(next, s.link()); err != nil {
-		return err
-	}
-	dir, err := os.Open(s.dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return atomicfile.Symlink(path, s.link())
 }
 
 // usable reports whether a certificate exists and has not expired. One that is
