@@ -130,24 +130,42 @@ func TestAStatusWithMoreRestartsThanTheRuntimeKnowsKillsNothing(t *testing.T) {
 	})
 }
 
-func TestACutOffStartKeepsItsReasonOverARestart(t *testing.T) {
+func TestACutOffStartIsRememberedOverARestart(t *testing.T) {
+	for name, whileDead := range map[string]func(*world){
+		"with its log":    func(*world) {},
+		"without its log": func(w *world) { w.must(os.RemoveAll(w.path("logs/n_once_once"))) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world, step func(time.Duration, func())) {
+				step(time.Minute, func() {
+					w.add("once", static, func(pod *v1.Pod) { pod.Spec.RestartPolicy = v1.RestartPolicyNever })
+				})
+				w.restart(func() {
+					for _, c := range w.runtime.Containers {
+						c.State, c.StartedAt = api.ContainerState_CONTAINER_CREATED, 0
+					}
+				})
+				for left := 1; left > 0; {
+					step(time.Millisecond, func() { left = len(w.runtime.Containers) })
+				}
+				w.restart(func() { whileDead(w) })
+				time.Sleep(time.Minute)
+				status := w.agent.set.Lookup("n", "once").Pod.Status
+				if end := status.ContainerStatuses[0].State.Terminated; end == nil || end.Reason != "StartError" || status.Phase != v1.PodFailed {
+					t.Errorf("it is %s, and its container ended with %v", status.Phase, end)
+				}
+			})
+		})
+	}
+}
+
+func TestAContainerIsSeenWhileItsPostStartHookRuns(t *testing.T) {
 	scenario(t, func(w *world, step func(time.Duration, func())) {
-		step(time.Minute, func() {
-			w.add("once", static, func(pod *v1.Pod) { pod.Spec.RestartPolicy = v1.RestartPolicyNever })
-		})
-		w.restart(func() {
-			for _, c := range w.runtime.Containers {
-				c.State, c.StartedAt = api.ContainerState_CONTAINER_CREATED, 0
-			}
-		})
-		for left := 1; left > 0; {
-			step(time.Millisecond, func() { left = len(w.runtime.Containers) })
-		}
-		w.restart(func() {})
-		time.Sleep(time.Minute)
-		status := w.agent.set.Lookup("n", "once").Pod.Status
-		if end := status.ContainerStatuses[0].State.Terminated; end == nil || end.Reason != "StartError" || status.Phase != v1.PodFailed {
-			t.Errorf("it is %s, and its container ended with %v", status.Phase, end)
+		time.Sleep(20 * time.Second) // Away from the runtime's periodic list.
+		step(5*time.Second, func() { w.add("p", hooks(60)) })
+		state := w.agent.set.Lookup("n", "p").Pod.Status.ContainerStatuses[0].State
+		if state.Waiting == nil || state.Waiting.Message != "its postStart hook is running" {
+			t.Errorf("its state is %v", state)
 		}
 	})
 }

@@ -11,47 +11,56 @@ import (
 )
 
 // pastRuns returns the runs that an adopted pod is known to have had, from its
-// last status or else its logs. The runtime may have lost them since.
+// last status, its record or its logs. The runtime may have lost them since.
 func (s *state) pastRuns(seen podstate.Observation) (runs []podstate.Run) {
-	sandbox := seen.ReadySandbox()
 	for c := range podstate.Containers(s.spec) {
-		status := podstate.ContainerStatus(s.Previous, c.Name)
-		if status == nil || status.ContainerID == "" {
-			if attempt, ran := s.parts.lastLogged(s.spec, c.Name); ran {
-				run := podstate.Run{Name: c.Name, Attempt: int32(attempt), State: podstate.Running}
-				if cutOff, was := s.Memory.CutOff[c.Name]; was && cutOff == run.Attempt {
-					run.State, run.Begun = podstate.Created, true
-				}
-				runs = append(runs, run)
-			}
+		status, latest := podstate.ContainerStatus(s.Previous, c.Name), int32(-1)
+		if status != nil && status.ContainerID != "" {
+			reported := reportedRuns(status, seen)
+			runs, latest = append(runs, reported...), reported[0].Attempt
+		}
+		cutOff, wasCutOff := s.Memory.CutOff[c.Name]
+		if wasCutOff && cutOff > latest {
+			runs = append(runs, podstate.Run{Name: c.Name, Attempt: cutOff, State: podstate.Created, Begun: true})
+		}
+		if latest >= 0 {
 			continue
 		}
-		run := podstate.Run{
-			ID: bareID(status.ContainerID), Name: c.Name, Attempt: status.RestartCount, State: podstate.Running,
-			Image: status.Image, ImageRef: status.ImageID, User: status.User,
+		if attempt, ran := s.parts.lastLogged(s.spec, c.Name); ran && (!wasCutOff || int32(attempt) > cutOff) {
+			runs = append(runs, podstate.Run{Name: c.Name, Attempt: int32(attempt), State: podstate.Running})
 		}
-		// A kubelet may report more restarts than the runtime has counted.
-		for _, has := range seen.Runs {
-			if has.Name == c.Name && (has.ID == run.ID || has.Alive() && has.Attempt < run.Attempt) {
-				run.Attempt = has.Attempt
-			}
+	}
+	return runs
+}
+
+// reportedRuns returns the one or two runs that a status tells of, newest first.
+func reportedRuns(status *v1.ContainerStatus, seen podstate.Observation) []podstate.Run {
+	run := podstate.Run{
+		ID: bareID(status.ContainerID), Name: status.Name, Attempt: status.RestartCount, State: podstate.Running,
+		Image: status.Image, ImageRef: status.ImageID, User: status.User,
+	}
+	// A kubelet may report more restarts than the runtime has counted.
+	for _, has := range seen.Runs {
+		if has.Name == run.Name && (has.ID == run.ID || has.Alive() && has.Attempt < run.Attempt) {
+			run.Attempt = has.Attempt
 		}
-		end, earlier := status.State.Terminated, status.LastTerminationState.Terminated
-		if end == nil && earlier != nil && earlier.ContainerID == status.ContainerID {
-			end, earlier = earlier, nil
-		}
-		if running := status.State.Running; running != nil {
-			run.StartedAt = running.StartedAt.Time
-		}
-		// A status names no sandbox, and has only whole seconds.
-		if run = endedAs(run, end); sandbox != nil && !run.StartedAt.Before(sandbox.CreatedAt.Truncate(time.Second)) {
-			run.SandboxID = sandbox.ID
-		}
-		runs = append(runs, run)
-		if run.Attempt--; earlier != nil && run.Attempt >= 0 {
-			run.ID = bareID(earlier.ContainerID)
-			runs = append(runs, endedAs(run, earlier))
-		}
+	}
+	end, earlier := status.State.Terminated, status.LastTerminationState.Terminated
+	if end == nil && earlier != nil && earlier.ContainerID == status.ContainerID {
+		end, earlier = earlier, nil
+	}
+	if running := status.State.Running; running != nil {
+		run.StartedAt = running.StartedAt.Time
+	}
+	run = endedAs(run, end)
+	// A status names no sandbox, and has only whole seconds.
+	if sandbox := seen.ReadySandbox(); sandbox != nil && !run.StartedAt.Before(sandbox.CreatedAt.Truncate(time.Second)) {
+		run.SandboxID = sandbox.ID
+	}
+	runs := []podstate.Run{run}
+	if run.Attempt--; earlier != nil && run.Attempt >= 0 {
+		run.ID = bareID(earlier.ContainerID)
+		runs = append(runs, endedAs(run, earlier))
 	}
 	return runs
 }

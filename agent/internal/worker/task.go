@@ -151,9 +151,10 @@ func (t *task) stopContainer(ctx context.Context) error {
 }
 
 // removeContainer takes the files first: once the container has gone, nothing
-// tells where they are. A begun run keeps them, as a sign that it may have run.
+// tells where they are. A begun run keeps its log, as a sign that it may have run.
 func (t *task) removeContainer(ctx context.Context) error {
 	if run := t.seen.ByID(t.ID); run.Begun {
+		t.unlinkLog(t.pod, run)
 		t.awaitSave(ctx)
 	} else if err := t.removeRunFiles(t.pod, run); err != nil {
 		return err
