@@ -108,6 +108,8 @@ func (m *Manager) cause(mt *mount) (cause string, failed bool) {
 		return "found on disk, and no pod has asked for it yet", false
 	case mt.state == Mounted:
 		return "", false
+	case time.Now().Before(mt.heldUntil):
+		return "waiting its turn to renew its token", false
 	}
 	if text := obstacle(mt, m.facts(v)); text != "" {
 		return text, false

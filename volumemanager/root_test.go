@@ -63,6 +63,7 @@ func TestAfterARestartTokensAreRenewedInTurnUnlessAContainerWaits(t *testing.T) 
 		pods := []*v1.Pod{withToken("a"), withToken("b"), withToken("restarting")}
 		for _, pod := range pods {
 			must(t, m.WaitMounted(t.Context(), pod, nil))
+			must(t, os.Mkdir(m.root.Pod(pod.UID, "containers"), 0o700))
 		}
 		stop()
 		time.Sleep(time.Second)
@@ -72,6 +73,9 @@ func TestAfterARestartTokensAreRenewedInTurnUnlessAContainerWaits(t *testing.T) 
 			m.SetPod(pod)
 		}
 		must(t, m.WaitMounted(t.Context(), pods[2], nil))
+		if got := read(pathOf(t, m, pods[2], "v") + "/token"); got != began.String() {
+			t.Errorf("a container starts with the token of %s", got)
+		}
 		time.Sleep(time.Minute)
 		for i, after := range []time.Duration{tokenDelay, tokenDelay + tokenSpacing, 0} {
 			if got, want := read(pathOf(t, m, pods[i], "v")+"/token"), began.Add(after).String(); got != want {
