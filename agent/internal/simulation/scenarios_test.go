@@ -169,3 +169,15 @@ func TestAContainerIsSeenWhileItsPostStartHookRuns(t *testing.T) {
 		}
 	})
 }
+
+func TestTheLogLinkOfAForgottenRunGoesWithItsPod(t *testing.T) {
+	scenario(t, func(w *world, step func(time.Duration, func())) {
+		step(time.Minute, func() { w.add("p") })
+		if links, _ := os.ReadDir(w.path("links")); len(links) != 1 {
+			w.t.Errorf("the running pod has the links %v", links)
+		}
+		w.restart(func() { clear(w.runtime.Containers); delete(w.pods, "p") })
+		time.Sleep(time.Minute)
+		step(0, w.checkEmpty)
+	})
+}

@@ -14,6 +14,9 @@ import (
 	"deckhand/internal/rmtree"
 )
 
+// maxLinkStem keeps a link within the longest name of a file.
+const maxLinkStem = 255 - len(".log")
+
 // lastLogged returns the highest attempt of a container that has a log.
 func (f Folders) lastLogged(pod *v1.Pod, container string) (last uint32, found bool) {
 	entries, _ := os.ReadDir(filepath.Join(podstate.LogDir(f.LogsDir, pod), container)) // Usually there is no folder.
@@ -30,10 +33,10 @@ func (f Folders) logPath(pod *v1.Pod, container string, attempt uint32) string {
 	return filepath.Join(podstate.LogDir(f.LogsDir, pod), container, fmt.Sprintf("%d.log", attempt))
 }
 
-// logLink is named as log shippers expect, within the longest name of a file.
+// logLink is named as log shippers expect.
 func (f Folders) logLink(pod *v1.Pod, container, id string) string {
 	name := pod.Name + "_" + pod.Namespace + "_" + container + "-" + id
-	return filepath.Join(f.LogLinksDir, name[:min(len(name), 255-len(".log"))]+".log")
+	return filepath.Join(f.LogLinksDir, name[:min(len(name), maxLinkStem)]+".log")
 }
 
 func (f Folders) linkLog(pod *v1.Pod, container, id string, attempt uint32) error {
@@ -48,6 +51,24 @@ func (f Folders) unlinkLog(pod *v1.Pod, run *podstate.Run) {
 	link := f.logLink(pod, run.Name, run.ID)
 	if target, _ := os.Readlink(link); target == f.logPath(pod, run.Name, uint32(run.Attempt)) {
 		_ = os.Remove(link) // At worst it dangles until the next collection.
+	}
+}
+
+// unlinkLogs searches the folder, since a run that was removed behind the
+// agent's back has left a link whose name nobody knows.
+func (f Folders) unlinkLogs(pod *v1.Pod) {
+	prefix := pod.Name + "_" + pod.Namespace + "_"
+	prefix = prefix[:min(len(prefix), maxLinkStem)]
+	links, _ := os.ReadDir(f.LogLinksDir) // With no folder there are no links.
+	for _, link := range links {
+		if !strings.HasPrefix(link.Name(), prefix) {
+			continue
+		}
+		path := filepath.Join(f.LogLinksDir, link.Name())
+		// Another pod of the same name may have links too.
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, podstate.LogDir(f.LogsDir, pod)+"/") {
+			_ = os.Remove(path) // At worst it dangles until the next collection.
+		}
 	}
 }
 
@@ -79,9 +100,7 @@ func (f Folders) removeRunFiles(pod *v1.Pod, run *podstate.Run) error {
 // removeFiles takes the record last: while it is there, a restarted agent
 // finishes the job.
 func (t *task) removeFiles() error {
-	for i := range t.seen.Runs {
-		t.unlinkLog(t.pod, &t.seen.Runs[i])
-	}
+	t.unlinkLogs(t.pod)
 	if err := errors.Join(rmtree.Remove(podstate.LogDir(t.LogsDir, t.pod)), t.Volumes.RemovePodDir(t.pod.UID)); err != nil {
 		return err
 	}

@@ -118,11 +118,6 @@ func (t *task) removeSandbox(ctx context.Context) error {
 		return err
 	}
 	defer end()
-	for i, run := range t.seen.Runs {
-		if run.SandboxID == t.ID { // Afterwards, a restarted agent would not know the link's name.
-			t.unlinkLog(t.pod, &t.seen.Runs[i])
-		}
-	}
 	if _, err := t.Runtime.RemovePodSandbox(ctx, &api.RemovePodSandboxRequest{PodSandboxId: t.ID}); err != nil && !cri.IsGone(err) {
 		return fmt.Errorf("remove the pod's sandbox: %w", plainly(err))
 	}
