@@ -6,7 +6,6 @@
 // The files are read by hand, and not with github.com/opencontainers/cgroups, for
 // speed. For the 300 cgroups of 100 pods on cgroup v1, reading all stats takes 93 ms
 // of CPU here and 189 ms there, and reading CPU and memory alone 23 and 143 ms.
-// A whole scrape of such a node takes 103 ms.
 package usage
 
 import (

@@ -59,6 +59,7 @@ func (n *node) scrape(c *column, last *v1.Pod) {
 	const rounds = 8
 	var spent, spentWithRuntime time.Duration
 	all := n.agentAndRuntime()
+	defer n.profile("scrape")()
 	for range rounds {
 		beforeWithRuntime, before := n.cpu(all...), n.cpu(n.Agent.PID())
 		for _, path := range []string{"metrics/resource", "metrics/cadvisor", "stats/summary"} {

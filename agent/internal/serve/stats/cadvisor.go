@@ -39,7 +39,7 @@ func (c *Collector) serveCadvisor(w http.ResponseWriter, request *http.Request) 
 	system := []*cgroupStats{r.node, r.allPods, r.agent, r.runtime}
 	booted, _ := c.booted()
 	for _, path := range c.options.Resources.QOSCgroups() {
-		class, _ := c.readCgroup(c.entry(path), path, nil, booted, true) // It is nil until a pod of that class has run.
+		class, _ := c.readCgroup(c.entry(path), path, nil, nil, booted, true) // It is nil until a pod of that class has run.
 		system = append(system, class)
 	}
 	for _, g := range system {

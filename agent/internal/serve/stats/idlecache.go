@@ -14,15 +14,14 @@ import (
 const idleCacheTTL = time.Minute
 
 // cachedStats are a cgroup's stats, which are reused for as long as it is idle.
-// An idle container then costs two file reads instead of twenty.
-//
-// With 100 idle pods on cgroup v1 and a scrape of all three endpoints every 15 s,
-// a scrape takes 88 ms of CPU with this cache and 164 ms without.
+// An idle pod then costs two file reads, where each of its cgroups would take twenty.
 type cachedStats struct {
 	at      time.Time
 	pod     *v1.Pod // A resize replaces the pod, which invalidates the cache.
 	cpuTime time.Duration
 	memory  usage.Memory
+	// within is set for a container: the stats that its pod had when these were last found current.
+	within *cachedStats
 
 	// These are read when they are first asked for.
 	cpu       func() (usage.CPU, error)
@@ -38,12 +37,28 @@ type details struct {
 	tasks        uint64
 }
 
-// cachedStatsOf returns a cgroup's cached stats if its CPU time and memory usage
-// have not changed since they were read. Otherwise it reads new ones.
-func (c *Collector) cachedStatsOf(k *cacheEntry, path string, pod *v1.Pod, cpuTime time.Duration) (*cachedStats, error) {
-	if s := k.cached.Load(); s != nil && pod != nil && s.pod == pod && s.cpuTime == cpuTime && time.Since(s.at) < idleCacheTTL {
-		if now, err := c.cgroups.MemoryUsage(path); err == nil && now == s.memory.Usage {
-			return s, nil
+// cachedStatsOf returns a cgroup's cached stats if its CPU time and memory usage have not changed
+// since they were read, and otherwise reads new ones. A pod's figures include its containers', so a
+// container is not looked at while within, its pod's stats, stay the same.
+// It returns nil for a cgroup in which nothing ever ran: gVisor makes such a one for each container.
+func (c *Collector) cachedStatsOf(k *cacheEntry, path string, pod *v1.Pod, within *cachedStats) (*cachedStats, error) {
+	last := k.cached.Load()
+	recent := last != nil && pod != nil && last.pod == pod && time.Since(last.at) < idleCacheTTL
+	if recent && within != nil && last.within == within {
+		return last, nil
+	}
+	cpuTime, err := c.cgroups.CPUTime(path)
+	if err != nil || cpuTime == 0 && path != "/" && path != c.options.Resources.PodsCgroup() {
+		return nil, err
+	}
+	if recent && last.cpuTime == cpuTime {
+		if now, err := c.cgroups.MemoryUsage(path); err == nil && now == last.memory.Usage {
+			if last.within != within {
+				last = new(*last)
+				last.within = within
+				k.cached.Store(last)
+			}
+			return last, nil
 		}
 	}
 	memory, err := c.cgroups.Memory(path)
@@ -51,7 +66,7 @@ func (c *Collector) cachedStatsOf(k *cacheEntry, path string, pod *v1.Pod, cpuTi
 		return nil, err
 	}
 	s := &cachedStats{
-		at: time.Now(), pod: pod, cpuTime: cpuTime, memory: memory,
+		at: time.Now(), pod: pod, cpuTime: cpuTime, memory: memory, within: within,
 		cpu:       sync.OnceValues(func() (usage.CPU, error) { return c.cgroups.CPU(path) }),
 		processes: sync.OnceValue(func() uint64 { return uint64(len(c.processes(path))) }),
 		details: sync.OnceValue(func() details {
@@ -69,6 +84,28 @@ func (g *cgroupStats) processCount() uint64 {
 		return 0
 	}
 	return g.cached.processes()
+}
+
+// A podProcess is a process in a pod's network namespace.
+type podProcess struct {
+	pid    int
+	within *cachedStats // the pod's when it was found
+}
+
+// processOf returns zero if a pod has no process. It looks again only if the pod has used CPU time, without which no process starts or exits.
+func (c *Collector) processOf(p *pod) (pid int) {
+	if known := p.sandbox.process.Load(); known != nil && p.cached != nil && known.within == p.cached {
+		return known.pid
+	}
+	pids := c.processes(c.cgroupOf(p.sandbox, p.Pod, p.SandboxID))
+	if len(pids) == 0 && len(p.containers) > 0 { // Not every runtime keeps a process in the sandbox.
+		pids = c.processes(p.containers[0].cgroup)
+	}
+	if len(pids) > 0 {
+		pid = pids[0]
+		p.sandbox.process.Store(&podProcess{pid, p.cached})
+	}
+	return pid
 }
 
 // countedDescriptors are a container's descriptors at one time.

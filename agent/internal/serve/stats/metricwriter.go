@@ -16,11 +16,20 @@ import (
 // A metricWriter collects one metric family at a time, and has expfmt write it.
 //
 // It does without a prometheus.Registry, which would build, sort and check the
-// labels of every series: for 100 pods that takes 35 ms of CPU against 7, where
-// a whole scrape takes about 100.
+// labels of every series: for 100 pods that takes 35 ms of CPU against 7.
 type metricWriter struct {
 	out     *bufio.Writer
 	current *dto.MetricFamily
+	series  []*series // Each family uses them again.
+}
+
+// A series has room for all that its metric points to.
+type series struct {
+	metric  dto.Metric
+	counter dto.Counter
+	gauge   dto.Gauge
+	value   float64
+	at      int64
 }
 
 // labels are shared by all the series of one subject, and never modified.
@@ -70,16 +79,21 @@ func (p *metricWriter) endFamily() {
 
 // sample adds one series to the current family, with a timestamp unless at is zero.
 func (p *metricWriter) sample(l labels, value float64, at time.Time) {
-	metric := &dto.Metric{Label: l}
+	if len(p.current.Metric) == len(p.series) {
+		p.series = append(p.series, new(series))
+	}
+	s := p.series[len(p.current.Metric)]
+	*s = series{value: value, at: at.UnixMilli()}
+	s.metric.Label = l
 	if p.current.GetType() == dto.MetricType_COUNTER {
-		metric.Counter = &dto.Counter{Value: &value}
+		s.metric.Counter, s.counter.Value = &s.counter, &s.value
 	} else {
-		metric.Gauge = &dto.Gauge{Value: &value}
+		s.metric.Gauge, s.gauge.Value = &s.gauge, &s.value
 	}
 	if !at.IsZero() {
-		metric.TimestampMs = new(at.UnixMilli())
+		s.metric.TimestampMs = &s.at
 	}
-	p.current.Metric = append(p.current.Metric, metric)
+	p.current.Metric = append(p.current.Metric, &s.metric)
 }
 
 // single writes a family of one series with no labels.

@@ -33,12 +33,8 @@ func (c *Collector) networks(ctx context.Context, r *snapshot) (node []usage.Int
 			pods[i] = node
 			continue
 		}
-		pids := c.processes(c.cgroupOf(p.sandbox, p.Pod, p.SandboxID))
-		if len(pids) == 0 && len(p.containers) > 0 { // Not every runtime keeps a process in the sandbox.
-			pids = c.processes(p.containers[0].cgroup)
-		}
-		if len(pids) > 0 {
-			all := c.interfaces(pids[0])
+		if pid := c.processOf(p); pid != 0 {
+			all := c.interfaces(pid)
 			pods[i] = all[:min(len(all), maxPodInterfaces)]
 		}
 		if len(pods[i]) == 0 {

@@ -56,7 +56,7 @@ func (c *Collector) read(ctx context.Context, cpuDetail bool) *snapshot {
 		if path == "" {
 			return nil, nil
 		}
-		return c.readCgroup(c.entry(path), path, pod, created, cpuDetail)
+		return c.readCgroup(c.entry(path), path, pod, nil, created, cpuDetail)
 	}
 	booted, _ := c.booted()
 	r.node, r.err = byPath("/", nil, booted)
@@ -68,13 +68,17 @@ func (c *Collector) read(ctx context.Context, cpuDetail bool) *snapshot {
 	for _, snapshot := range c.running() {
 		p := &pod{Snapshot: snapshot, sandbox: c.entry(snapshot.SandboxID)}
 		p.cgroupStats, _ = byPath(snapshot.CgroupParent, snapshot.Pod, snapshot.Observed.ReadySandbox().CreatedAt)
+		var within *cachedStats
+		if p.cgroupStats != nil {
+			within = p.cached
+		}
 		for i := range snapshot.Observed.Instances {
 			instance := &snapshot.Observed.Instances[i]
 			if instance.State != podstate.Running || snapshot.Observed.LatestStarted(instance.Name) != instance {
 				continue
 			}
 			ct := &container{Instance: instance, entry: c.entry(instance.ID)}
-			ct.cgroupStats, _ = c.readCgroup(ct.entry, c.cgroupOf(ct.entry, snapshot.Pod, instance.ID), snapshot.Pod, instance.CreatedAt, cpuDetail)
+			ct.cgroupStats, _ = c.readCgroup(ct.entry, c.cgroupOf(ct.entry, snapshot.Pod, instance.ID), snapshot.Pod, within, instance.CreatedAt, cpuDetail)
 			if ct.cgroupStats == nil {
 				c.requestRuntimeStats(ctx, ct, time.Second)
 			}
@@ -101,33 +105,24 @@ func (c *Collector) running() []*podstate.Snapshot {
 	return slices.CompactFunc(all, func(a, b *podstate.Snapshot) bool { return byName(a, b) == 0 })
 }
 
-// readCgroup returns nil for no path, and for a cgroup in which nothing ever
-// ran: gVisor makes such a one for each container.
-func (c *Collector) readCgroup(k *cacheEntry, path string, pod *v1.Pod, created time.Time, cpuDetail bool) (_ *cgroupStats, err error) {
+// readCgroup returns nil for no path, and where [Collector.cachedStatsOf] does.
+func (c *Collector) readCgroup(k *cacheEntry, path string, pod *v1.Pod, within *cachedStats, created time.Time, cpuDetail bool) (_ *cgroupStats, err error) {
 	if path == "" {
 		return nil, nil
 	}
 	g := &cgroupStats{cgroup: path, at: time.Now(), created: created}
-	g.cpu.Total, err = c.cgroups.CPUTime(path)
-	if err != nil {
-		return nil, err
-	}
-	if g.cpu.Total == 0 && path != "/" && path != c.options.Resources.PodsCgroup() {
-		return nil, nil
-	}
-	g.cached, err = c.cachedStatsOf(k, path, pod, g.cpu.Total)
-	if err != nil {
+	g.cached, err = c.cachedStatsOf(k, path, pod, within)
+	if g.cached == nil {
 		return nil, err
 	}
 	g.memory = g.cached.memory
 	if cpuDetail {
-		total := g.cpu.Total // It is the one that g.at dates.
 		g.cpu, err = g.cached.cpu()
 		if err != nil {
 			return nil, err
 		}
-		g.cpu.Total = total
 	}
+	g.cpu.Total = g.cached.cpuTime // It is the one that g.at dates.
 	if path == "/" {
 		g.memory.Limit = unsigned(c.options.Resources.Machine().Memory)
 		total, free, _ := c.options.Proc.Swap()

@@ -99,6 +99,7 @@ type cacheEntry struct {
 	rate        cpuRate
 	cached      atomic.Pointer[cachedStats]
 	descriptors atomic.Pointer[countedDescriptors]
+	process     atomic.Pointer[podProcess] // of a sandbox
 
 	containerStats cachedCall[*cri.ContainerStatsResponse]
 	sandboxStats   cachedCall[*cri.PodSandboxStatsResponse]

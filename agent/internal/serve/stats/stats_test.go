@@ -263,6 +263,39 @@ func TestIdleCgroupIsCachedUntilItChanges(t *testing.T) {
 	}
 }
 
+func TestAContainerIsReadAgainOnceItsPodHasRun(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNode(t)
+		n.run("p", "a")
+		process := func(pid, received int) {
+			network := filepath.Join(n.dir, fmt.Sprint("proc/", pid, "/net"))
+			if err := errors.Join(os.WriteFile(n.CgroupDir("", "/pod-a/a/cgroup.procs"), fmt.Append(nil, pid), 0o600), os.MkdirAll(network, 0o700),
+				os.WriteFile(network+"/dev", fmt.Append(nil, "eth0: ", received, strings.Repeat(" 0", 15)), 0o600)); err != nil {
+				t.Fatal(err)
+			}
+		}
+		expect := func(when string, used time.Duration, received uint64) {
+			t.Helper()
+			p := n.summary().Pods[0]
+			if got := *p.Containers[0].CPU.UsageCoreNanoSeconds; got != unsigned(used.Nanoseconds()) || *p.Network.RxBytes != received {
+				t.Errorf("%s: %d ns and %d bytes, want %v and %d", when, got, *p.Network.RxBytes, used, received)
+			}
+		}
+		n.cgroup("/pod-a", time.Second)
+		n.cgroup("/pod-a/a", time.Second)
+		process(7, 100)
+		expect("at first", time.Second, 100)
+
+		n.cgroup("/pod-a/a", 2*time.Second) // No kernel would leave the pod's time as it is. It shows what is read.
+		process(7, 200)
+		process(8, 300)
+		expect("while the pod is idle", time.Second, 200)
+
+		n.cgroup("/pod-a", 2*time.Second)
+		expect("once the pod has run", 2*time.Second, 300)
+	})
+}
+
 func TestRuntimeStatsReplaceAMissingOrUnusedCgroup(t *testing.T) {
 	n := newNode(t)
 	n.run("gvisor", "a")
