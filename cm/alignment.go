@@ -61,13 +61,12 @@ func (m *Manager) Alignments(pod *v1.Pod, rejection *Rejection) (all []Alignment
 	return all
 }
 
-// ExclusiveCPUsByNode counts the CPUs that containers have to themselves, for each NUMA node that has CPUs.
-func (m *Manager) ExclusiveCPUsByNode() map[int]int {
-	pool, shared := m.Pools().CPUs, m.Overview().SharedCPUs
+// CountByNode counts some CPUs for each NUMA node that has any CPU.
+func (m *Manager) CountByNode(cpus []int) map[int]int {
 	counts := map[int]int{}
 	for _, cpu := range m.config.machine.CPUs {
 		count := counts[cpu.Node]
-		if slices.Contains(pool, cpu.ID) && !slices.Contains(shared, cpu.ID) {
+		if slices.Contains(cpus, cpu.ID) {
 			count++
 		}
 		counts[cpu.Node] = count

@@ -23,7 +23,7 @@ func TestOnlyAlignmentsThatAPolicyGuaranteesAreCounted(t *testing.T) {
 		if got != want {
 			t.Errorf("%s:\n got %s\nwant %s", config, got, want)
 		}
-		if got := n.ExclusiveCPUsByNode(); !maps.Equal(got, map[int]int{0: 2, 1: 0}) {
+		if got := n.CountByNode(n.Overview().Pods[0].Assignments[0].CPUs); !maps.Equal(got, map[int]int{0: 2, 1: 0}) {
 			t.Errorf("%s: exclusive CPUs are %v", config, got)
 		}
 	}

@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -113,7 +114,7 @@ type Resources struct {
 	Manager interface {
 		Pools() cm.Pools
 		Overview() cm.Overview
-		ExclusiveCPUsByNode() map[int]int
+		CountByNode(cpus []int) map[int]int
 	}
 }
 
@@ -128,15 +129,16 @@ func (r Resources) Collect(out chan<- prometheus.Metric) {
 		return
 	}
 	overview := r.Manager.Overview()
-	var shared, exclusive int
+	var shared int
+	var exclusive []int
 	if pool := r.Manager.Pools().CPUs; len(pool) > 0 { // Both are zero without the static policy.
 		shared = len(overview.SharedCPUs)
-		exclusive = len(pool) - shared
+		exclusive = slices.DeleteFunc(slices.Clone(pool), func(cpu int) bool { return slices.Contains(overview.SharedCPUs, cpu) })
 	}
 	gauge(out, "kubelet_cpu_manager_shared_pool_size_millicores", "CPUs that no container has to itself.")(float64(1000 * shared))
-	gauge(out, "kubelet_cpu_manager_exclusive_cpu_allocation_count", "CPUs that a container has to itself.")(float64(exclusive))
+	gauge(out, "kubelet_cpu_manager_exclusive_cpu_allocation_count", "CPUs that a container has to itself.")(float64(len(exclusive)))
 	byNode := gauge(out, "kubelet_cpu_manager_allocation_per_numa", "CPUs that a container has to itself, by NUMA node.", "numa_node")
-	for node, count := range r.Manager.ExclusiveCPUsByNode() {
+	for node, count := range r.Manager.CountByNode(exclusive) {
 		byNode(float64(count), strconv.Itoa(node))
 	}
 
