@@ -54,9 +54,22 @@ type Namespaces struct {
 	Sysctls map[string]string
 }
 
+// A Spec is the part of a sandbox's OCI spec that decides on a holder. To decode
+// a whole [specs.Spec], each pod's shim would keep 200 KiB of tables.
+type Spec struct {
+	Hostname   string    `json:"hostname"`
+	Domainname string    `json:"domainname"`
+	Hooks      *struct{} `json:"hooks"`
+	Linux      *struct {
+		Namespaces []specs.LinuxNamespace `json:"namespaces"`
+		Sysctl     map[string]string      `json:"sysctl"`
+		NetDevices map[string]struct{}    `json:"netDevices"`
+	} `json:"linux"`
+}
+
 // For reads a sandbox's OCI spec. It returns false if the spec asks for anything that a holder
 // does not do. The OCI runtime then gets the spec, and with it the job of refusing a bad one.
-func For(spec *specs.Spec) (Namespaces, bool) {
+func For(spec *Spec) (Namespaces, bool) {
 	if spec.Linux == nil || spec.Hooks != nil || spec.Domainname != "" || len(spec.Linux.NetDevices) > 0 {
 		return Namespaces{}, false
 	}

@@ -1,6 +1,8 @@
 package holder
 
 import (
+	"encoding/json"
+	"errors"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -18,6 +20,15 @@ func usualSpec() *specs.Spec {
 	}}
 }
 
+func asRead(t *testing.T, spec *specs.Spec) *Spec {
+	var read Spec
+	text, err := json.Marshal(spec)
+	if err := errors.Join(err, json.Unmarshal(text, &read)); err != nil {
+		t.Fatal(err)
+	}
+	return &read
+}
+
 func TestAHolderMakesWhatTheSpecAsksFor(t *testing.T) {
 	for name, tc := range map[string]struct {
 		spec *specs.Spec
@@ -26,7 +37,7 @@ func TestAHolderMakesWhatTheSpecAsksFor(t *testing.T) {
 		"a plain pod":       {usualSpec(), Namespaces{Network: "/run/netns/a", UTS: true, IPC: true, Hostname: "web", Sysctls: usualSpec().Linux.Sysctl}},
 		"all of the host's": {&specs.Spec{Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.MountNamespace}}}}, Namespaces{}},
 	} {
-		got, ok := For(tc.spec)
+		got, ok := For(asRead(t, tc.spec))
 		if diff := cmp.Diff(tc.want, got); !ok || diff != "" {
 			t.Errorf("%s: ok is %v\n%s", name, ok, diff)
 		}
@@ -43,11 +54,13 @@ func TestAnythingElseIsLeftToTheOCIRuntime(t *testing.T) {
 		"a sysctl of the whole kernel": func(s *specs.Spec) { s.Linux.Sysctl["kernel.core_pattern"] = "x" },
 		"a sysctl with a path":         func(s *specs.Spec) { s.Linux.Sysctl["net./../kernel/core_pattern"] = "x" },
 		"hooks":                        func(s *specs.Spec) { s.Hooks = &specs.Hooks{} },
+		"a domain name":                func(s *specs.Spec) { s.Domainname = "example" },
+		"a network device":             func(s *specs.Spec) { s.Linux.NetDevices = map[string]specs.LinuxNetDevice{"eth1": {Name: "fast"}} },
 		"no Linux":                     func(s *specs.Spec) { s.Linux = nil },
 	} {
 		spec := usualSpec()
 		change(spec)
-		if _, ok := For(spec); ok {
+		if _, ok := For(asRead(t, spec)); ok {
 			t.Errorf("a holder would take a sandbox with %s", name)
 		}
 	}

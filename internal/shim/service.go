@@ -15,7 +15,6 @@ import (
 	"github.com/containerd/containerd/v2/core/events"
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/log"
-	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -77,7 +76,7 @@ func (s *service) holdable(ctx context.Context, bundle string, settings *options
 	if !known || !holder.Allowed(ctx) || s.holder.Load() != nil {
 		return holder.Namespaces{}, false
 	}
-	var spec specs.Spec
+	var spec holder.Spec
 	if _, err := os.Stat(s.holderProgram); err != nil || readSpec(bundle, &spec) != nil {
 		return holder.Namespaces{}, false
 	}

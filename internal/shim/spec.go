@@ -10,6 +10,8 @@ import (
 	"github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"deckhand/internal/holder"
 )
 
 // containerSpec is the part of a container's OCI spec that the shim acts on.
@@ -22,7 +24,7 @@ type containerSpec struct {
 	} `json:"linux"`
 }
 
-func readSpec[Spec specs.Spec | containerSpec](bundle string, spec *Spec) error {
+func readSpec[Spec holder.Spec | containerSpec](bundle string, spec *Spec) error {
 	text, err := os.ReadFile(filepath.Join(bundle, "config.json"))
 	if err != nil {
 		return err
