@@ -16,7 +16,6 @@ import (
 	"deckhand/agent/internal/cli/doctor"
 	"deckhand/agent/internal/kubeletstate"
 	"deckhand/agent/internal/podstate"
-	"deckhand/agent/internal/runtime/cri"
 )
 
 // checkDeviceHolders refuses a pod that nothing can protect: a container of it holds a device and does not run.
@@ -48,18 +47,17 @@ func earlierContainers(holders []kubeletstate.DeviceHolder, all []*api.Container
 }
 
 // removeEarlierContainers leaves their logs where they are.
-func (n *node) removeEarlierContainers(ctx context.Context) error {
-	holders, err := kubeletstate.DeviceHolders(kubeletstate.DevicePluginDir)
+func removeEarlierContainers(ctx context.Context, endpoint, checkpointDir string) error {
+	holders, err := kubeletstate.DeviceHolders(checkpointDir)
 	if len(holders) == 0 {
 		return err
 	}
-	runtime, err := cri.Dial(n.cfg.ContainerRuntimeEndpoint, "", askTimeout)
+	listed, runtime, err := listRuntime(ctx, endpoint)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = runtime.Close() }()
-	list, err := runtime.ListContainers(ctx, &api.ListContainersRequest{})
-	for _, id := range earlierContainers(holders, list.GetContainers()) {
+	for _, id := range earlierContainers(holders, listed.containers) {
 		if _, removeErr := runtime.RemoveContainer(ctx, &api.RemoveContainerRequest{ContainerId: id}); removeErr != nil {
 			err = errors.Join(err, fmt.Errorf("remove the exited container %s: %w", id, removeErr))
 		}

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"deckhand/agent/internal/cli/doctor"
+	"deckhand/agent/internal/kubeletstate"
 	"deckhand/internal/atomicfile"
 	"deckhand/internal/record"
 	"deckhand/internal/terminal"
@@ -82,7 +83,7 @@ func (h *systemdHost) HandBack(ctx context.Context) error {
 		err = h.handBack(ctx, h.node.cfg.RootDir)
 	}
 	if err == nil {
-		err = h.node.removeEarlierContainers(ctx)
+		err = removeEarlierContainers(ctx, h.node.cfg.ContainerRuntimeEndpoint, kubeletstate.DevicePluginDir)
 	}
 	if err != nil {
 		return fmt.Errorf("handback: %w", err)
@@ -95,22 +96,19 @@ func (h *systemdHost) Pin(ctx context.Context) (applied []Pin, err error) {
 	if err := h.readConfig(); err != nil {
 		return nil, err
 	}
-	listing, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	containers, runtimeErr := h.node.readRuntime(listing, &observation{}, nil)
-	manifests, manifestErr := readManifests(ctx, h.node.cfg)
-	version, versionErr := kubeletVersion(ctx, h.Kubelet.Program)
-	if err := errors.Join(runtimeErr, manifestErr, versionErr); err != nil {
+	listed, runtime, err := listRuntime(ctx, h.node.cfg.ContainerRuntimeEndpoint)
+	if err != nil {
 		return nil, err
 	}
-	var running []Container
-	for _, c := range containers {
-		running = append(running, c.Container)
+	defer func() { _ = runtime.Close() }()
+	manifests, manifestErr := readManifests(ctx, h.node.cfg)
+	version, versionErr := kubeletVersion(ctx, h.Kubelet.Program)
+	if err := errors.Join(manifestErr, versionErr); err != nil {
+		return nil, err
 	}
-	p := &preparation{Switch: h.Switch}
-	pins := p.planStaticPods(manifests, running, h.Kubelet.knownTo(version))
-	if i := slices.IndexFunc(p.findings, func(f doctor.Finding) bool { return f.Severity == doctor.Fail }); i >= 0 && h.Phase == Changing {
-		return nil, errors.New(p.findings[i].Detail)
+	pins, found := planStaticPods(manifests, listed.running(), h.Kubelet.knownTo(version), h.MayRestart)
+	if i := slices.IndexFunc(found, func(f doctor.Finding) bool { return f.Severity == doctor.Fail }); i >= 0 && h.Phase == Changing {
+		return nil, errors.New(found[i].Detail)
 	}
 	for _, pin := range pins {
 		if err := pin.apply(); err != nil {

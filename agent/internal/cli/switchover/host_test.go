@@ -114,16 +114,15 @@ func TestEachStaticPodIsKeptOrNeedsTheFlag(t *testing.T) {
 	for _, name := range []string{"kubelets", "fixed", "allowed", "ours", "ours"} {
 		running = append(running, Container{Pod: "default/" + name + "-n", PodUID: types.UID(name), Source: podstate.FromFile})
 	}
-	p := &preparation{Switch: &Switch{MayRestart: []string{"*/allowed-*"}}}
-	pins := p.planStaticPods(all, running, all.origins(running[2:3]))
+	pins, found := planStaticPods(all, running, all.origins(running[2:3]), []string{"*/allowed-*"})
 	want := []string{
 		"FAIL " + cfg.StaticPodPath + "/x.yaml.bak is a backup", "FAIL default/url-n: the kubelet would replace or stop it",
 		"warn default/allowed-n: the kubelet will replace", "warn default/ours-n: to keep it running",
 	}
-	if len(p.findings) != len(want) || len(pins) != 1 {
-		t.Fatalf("it found %+v, and pins %+v", p.findings, pins)
+	if len(found) != len(want) || len(pins) != 1 {
+		t.Fatalf("it found %+v, and pins %+v", found, pins)
 	}
-	for i, f := range p.findings {
+	for i, f := range found {
 		if got := string(f.Severity) + " " + f.Detail; !strings.HasPrefix(got, want[i]) {
 			t.Errorf("got %q, want %q", got, want[i])
 		}

@@ -1,7 +1,6 @@
 package switchover
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,27 +9,20 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"deckhand/agent/internal/cluster/kube"
 	"deckhand/agent/internal/config"
 	"deckhand/agent/internal/noderelease"
 	"deckhand/agent/internal/pod/checkpoint"
 	"deckhand/agent/internal/podstate"
-	"deckhand/agent/internal/runtime/cri"
 	"deckhand/internal/record"
 )
 
-const (
-	askTimeout = 20 * time.Second
-	// steadyAfter is how long a container that has restarted must run to be out of its crash loop, as for the back-off.
-	steadyAfter = 10 * time.Minute
-)
+const askTimeout = 20 * time.Second
 
 // A node reads the runtime and the API server. It changes nothing.
 type node struct {
@@ -44,10 +36,20 @@ func (n *node) observe(ctx context.Context, seen *observation, keep []Container)
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	// The runtime is asked first, so that a container which has gone with its pod is seen to be deleted.
-	containers, err := n.readRuntime(ctx, seen, keep)
+	listed, runtime, err := listRuntime(ctx, n.cfg.ContainerRuntimeEndpoint)
 	if err != nil {
 		seen.err = fmt.Errorf("the container runtime does not answer: %w", err)
 		return
+	}
+	defer func() { _ = runtime.Close() }()
+	for _, c := range keep {
+		if c.MayFinish && listed.killed(ctx, runtime, c.ID) {
+			seen.killed = append(seen.killed, c.ID)
+		}
+	}
+	running := listed.running()
+	for i, c := range running {
+		running[i].unsteady = listed.crashLooping(ctx, runtime, c.ID)
 	}
 	var pods []*v1.Pod
 	if n.cfg.Standalone() {
@@ -57,77 +59,17 @@ func (n *node) observe(ctx context.Context, seen *observation, keep []Container)
 	}
 	seen.pods = wantedPods(pods)
 	checkpoints := checkpoint.Store{Dir: record.Path(n.cfg.RootDir, "pods")}
-	for _, c := range containers {
+	for _, c := range running {
 		_, wanted := seen.pods[c.PodUID]
 		stopping := c.Source == podstate.FromAPI && !wanted && seen.err == nil || seen.agent == Deckhand && checkpoints.Stopping(c.PodUID, c.ID)
 		if stopping && c.hasPreStop {
 			seen.stopping = append(seen.stopping, "container "+c.Name+" of "+c.Pod)
 		}
 		var endsWithPod bool
-		c.MayFinish, endsWithPod = lifetime(c.Container, pods)
+		c.MayFinish, endsWithPod = lifetime(c, pods)
 		c.unsteady = c.unsteady || stopping || endsWithPod
-		seen.running = append(seen.running, c.Container)
+		seen.running = append(seen.running, c)
 	}
-}
-
-type runningContainer struct {
-	Container
-	hasPreStop bool
-}
-
-func (n *node) readRuntime(ctx context.Context, seen *observation, keep []Container) (running []runningContainer, err error) {
-	runtime, err := cri.Dial(n.cfg.ContainerRuntimeEndpoint, "", askTimeout)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = runtime.Close() }()
-	containers, err := runtime.ListContainers(ctx, &api.ListContainersRequest{})
-	if err != nil {
-		return nil, err
-	}
-	sandboxes, err := runtime.ListPodSandbox(ctx, &api.ListPodSandboxRequest{})
-	if err != nil {
-		return nil, err
-	}
-	sources := map[string]podstate.Source{}
-	for _, sandbox := range sandboxes.GetItems() {
-		sources[sandbox.GetId()] = podstate.Source(sandbox.GetAnnotations()[podstate.AnnotationSource])
-	}
-	for _, c := range containers.GetContainers() {
-		labels := c.GetLabels()
-		if c.GetState() == api.ContainerState_CONTAINER_RUNNING && labels[podstate.LabelPodUID] != "" {
-			running = append(running, runningContainer{Container{
-				ID: c.GetId(), Name: c.GetMetadata().GetName(), Pod: labels[podstate.LabelPodNamespace] + "/" + labels[podstate.LabelPodName],
-				PodUID: types.UID(labels[podstate.LabelPodUID]), Source: sources[c.GetPodSandboxId()],
-				unsteady: crashLooping(ctx, runtime, c, containers.GetContainers()),
-			}, c.GetAnnotations()[podstate.AnnotationPreStop] != ""})
-		} else if slices.ContainsFunc(keep, func(kept Container) bool { return kept.ID == c.GetId() && kept.MayFinish }) {
-			if code := status(ctx, runtime, c).GetExitCode(); code == 128+int32(syscall.SIGTERM) || code == 128+int32(syscall.SIGKILL) {
-				seen.killed = append(seen.killed, c.GetId())
-			}
-		}
-	}
-	slices.SortFunc(running, func(a, b runningContainer) int { return cmp.Or(cmp.Compare(a.Pod, b.Pod), cmp.Compare(a.Name, b.Name)) })
-	return running, nil
-}
-
-// status returns nil for a container that has been removed since it was listed.
-func status(ctx context.Context, runtime api.RuntimeServiceClient, c *api.Container) *api.ContainerStatus {
-	reply, _ := runtime.ContainerStatus(ctx, &api.ContainerStatusRequest{ContainerId: c.GetId()})
-	return reply.GetStatus()
-}
-
-// crashLooping reports whether a container is young, and follows one in its sandbox that did not last either.
-func crashLooping(ctx context.Context, runtime api.RuntimeServiceClient, c *api.Container, all []*api.Container) bool {
-	at := slices.IndexFunc(all, func(other *api.Container) bool {
-		return other.GetPodSandboxId() == c.GetPodSandboxId() && other.GetMetadata().GetName() == c.GetMetadata().GetName() &&
-			other.GetMetadata().GetAttempt()+1 == c.GetMetadata().GetAttempt()
-	})
-	if at < 0 || time.Since(time.Unix(0, c.GetCreatedAt())) > steadyAfter {
-		return false
-	}
-	before := status(ctx, runtime, all[at])
-	return time.Duration(before.GetFinishedAt()-before.GetStartedAt()) < steadyAfter
 }
 
 // lifetime reports whether a container is meant to exit, and whether it is a sidecar that is stopped when its pod finishes.

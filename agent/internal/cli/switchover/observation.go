@@ -21,7 +21,8 @@ type Container struct {
 	// MayFinish marks one that is meant to exit, such as a Job's or an init container.
 	MayFinish bool `json:"mayFinish,omitempty"`
 	// unsteady marks one that could be stopped or crash under either agent, so that its end proves nothing.
-	unsteady bool
+	unsteady   bool
+	hasPreStop bool
 }
 
 // An observation is the unit, the Node and the pods at one moment.

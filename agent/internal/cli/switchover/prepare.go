@@ -32,11 +32,7 @@ type Options struct {
 // A preparation collects the findings while a switch is planned.
 type preparation struct {
 	*Switch
-	findings []doctor.Finding
-}
-
-func (p *preparation) note(severity doctor.Severity, check, remedy, format string, args ...any) {
-	p.findings = append(p.findings, doctor.Finding{Check: check, Severity: severity, Detail: fmt.Sprintf(format, args...), Remedy: remedy})
+	findings
 }
 
 // Prepare checks the node and plans a switch, given the last one. It changes nothing on the
@@ -174,7 +170,8 @@ func (p *preparation) toKubelet(ctx context.Context, last *Switch) error {
 		p.note(doctor.Warn, "node", "It will stay with the kubelet even if that does not help.", "%v", problem)
 	}
 	manifests, err := readManifests(ctx, cfg)
-	p.planStaticPods(manifests, seen.running, p.Kubelet.knownTo(version))
+	_, found := planStaticPods(manifests, seen.running, p.Kubelet.knownTo(version), p.MayRestart)
+	p.findings = append(p.findings, found...)
 	holders, devicesErr := kubeletstate.DeviceHolders(kubeletstate.DevicePluginDir)
 	p.checkDeviceHolders(holders, seen.running)
 	p.announce(seen)

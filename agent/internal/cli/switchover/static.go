@@ -102,9 +102,9 @@ func (k KubeletFacts) knownTo(version string) map[types.UID]podstate.Origin {
 
 // planStaticPods decides how each running static pod survives the way back.
 // known has those whose UID the kubelet will compute again.
-func (p *preparation) planStaticPods(all manifests, running []Container, known map[types.UID]podstate.Origin) (pins []Pin) {
+func planStaticPods(all manifests, running []Container, known map[types.UID]podstate.Origin, mayRestart []string) (pins []Pin, report findings) {
 	for _, file := range all.Skipped {
-		p.note(doctor.Fail, "manifest", "Move it out of the folder, or it may replace the pod that it is a copy of.", "%s is a backup, which the kubelet would run", file)
+		report.note(doctor.Fail, "manifest", "Move it out of the folder, or it may replace the pod that it is a copy of.", "%s is a backup, which the kubelet would run", file)
 	}
 	for _, c := range slices.CompactFunc(slices.Clone(running), func(a, b Container) bool { return a.PodUID == b.PodUID }) {
 		pod, found := all.of(c)
@@ -117,15 +117,15 @@ func (p *preparation) planStaticPods(all manifests, running []Container, known m
 			_, _, obstacle = pin.edit()
 		}
 		switch {
-		case matches(p.MayRestart, c.Pod):
-			p.note(doctor.Warn, "pod", "", "%s: the kubelet will replace or stop it", c.Pod)
+		case matches(mayRestart, c.Pod):
+			report.note(doctor.Warn, "pod", "", "%s: the kubelet will replace or stop it", c.Pod)
 		case obstacle != nil:
-			p.note(doctor.Fail, "pod", "To accept that, give --allow-restart="+c.Pod, "%s: the kubelet would replace or stop it: %v", c.Pod, obstacle)
+			report.note(doctor.Fail, "pod", "To accept that, give --allow-restart="+c.Pod, "%s: the kubelet would replace or stop it: %v", c.Pod, obstacle)
 		default:
 			pins = append(pins, pin)
-			p.note(doctor.Warn, "pod", "Remove that line with your next edit, or the kubelet will not apply the edit.",
+			report.note(doctor.Warn, "pod", "Remove that line with your next edit, or the kubelet will not apply the edit.",
 				"%s: to keep it running, its metadata.uid will be written into %s", c.Pod, pin.File)
 		}
 	}
-	return pins
+	return pins, report
 }
