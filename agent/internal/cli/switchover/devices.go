@@ -16,6 +16,7 @@ import (
 	"deckhand/agent/internal/cli/doctor"
 	"deckhand/agent/internal/kubeletstate"
 	"deckhand/agent/internal/podstate"
+	"deckhand/agent/internal/runtime/cri"
 )
 
 // checkDeviceHolders refuses a pod that nothing can protect: a container of it holds a device and does not run.
@@ -58,7 +59,7 @@ func removeEarlierContainers(ctx context.Context, endpoint, checkpointDir string
 	}
 	defer func() { _ = runtime.Close() }()
 	for _, id := range earlierContainers(holders, listed.containers) {
-		if _, removeErr := runtime.RemoveContainer(ctx, &api.RemoveContainerRequest{ContainerId: id}); removeErr != nil {
+		if _, removeErr := runtime.RemoveContainer(ctx, &api.RemoveContainerRequest{ContainerId: id}); removeErr != nil && !cri.IsGone(removeErr) {
 			err = errors.Join(err, fmt.Errorf("remove the exited container %s: %w", id, removeErr))
 		}
 	}

@@ -5,32 +5,48 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+	grpcstatus "google.golang.org/grpc/status"
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"deckhand/agent/internal/kubeletstate"
-	"deckhand/agent/internal/podstate"
 )
 
+// In this checkpoint, the container c of gpuPod has a device.
+const (
+	deviceCheckpointDir = "../../kubeletstate/testdata/kubelet-1.34-busy"
+	gpuPod              = "c1acda7e-91fa-4b78-813c-6c40c20f0834"
+)
+
+func restartedContainers() []*api.Container {
+	return []*api.Container{
+		containerOf("current", gpuPod, "c", stateRunning), containerOf("earlier", gpuPod, "c", stateExited),
+		containerOf("a", gpuPod, "plain", stateRunning), containerOf("b", gpuPod, "plain", stateExited),
+		containerOf("c", "other", "c", stateRunning), containerOf("d", "other", "c", stateExited),
+	}
+}
+
 func TestOnlyExitedNamesakesOfARunningDeviceHolderAreRemoved(t *testing.T) {
-	const pod = "c1acda7e-91fa-4b78-813c-6c40c20f0834"
-	holders, err := kubeletstate.DeviceHolders("../../kubeletstate/testdata/kubelet-1.34-busy")
+	holders, err := kubeletstate.DeviceHolders(deviceCheckpointDir)
 	if err != nil {
 		t.Fatal(err)
 	}
-	container := func(id, pod, name string, state api.ContainerState) *api.Container {
-		return &api.Container{Id: id, Labels: map[string]string{podstate.LabelPodUID: pod}, Metadata: &api.ContainerMetadata{Name: name}, State: state}
-	}
-	const running, exited = api.ContainerState_CONTAINER_RUNNING, api.ContainerState_CONTAINER_EXITED
-	all := []*api.Container{
-		container("current", pod, "c", running), container("earlier", pod, "c", exited),
-		container("a", pod, "plain", running), container("b", pod, "plain", exited),
-		container("c", "other", "c", running), container("d", "other", "c", exited),
-	}
+	all := restartedContainers()
 	if got := earlierContainers(holders, all); !slices.Equal(got, []string{"earlier"}) {
 		t.Errorf("it would remove %q", got)
 	}
 	if got := earlierContainers(holders, all[1:]); len(got) > 0 {
 		t.Errorf("with none running, it would remove %q", got)
+	}
+}
+
+func TestAContainerThatIsGoneCountsAsRemoved(t *testing.T) {
+	for code, wantErr := range map[codes.Code]bool{codes.OK: false, codes.NotFound: false, codes.Internal: true} {
+		runtime := &fakeRuntime{listing: listing{containers: restartedContainers()}, removeErr: grpcstatus.Error(code, "no")}
+		err := removeEarlierContainers(t.Context(), runtime.serve(t), deviceCheckpointDir)
+		if (err != nil) != wantErr {
+			t.Errorf("%v: got %v", code, err)
+		}
 	}
 }
 

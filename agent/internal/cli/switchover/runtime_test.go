@@ -33,6 +33,7 @@ type fakeRuntime struct {
 	api.UnimplementedRuntimeServiceServer
 	listing
 	exitCodes map[string]int32 // by id
+	removeErr error
 }
 
 func (r *fakeRuntime) ListContainers(context.Context, *api.ListContainersRequest) (*api.ListContainersResponse, error) {
@@ -45,6 +46,10 @@ func (r *fakeRuntime) ListPodSandbox(context.Context, *api.ListPodSandboxRequest
 
 func (r *fakeRuntime) ContainerStatus(_ context.Context, request *api.ContainerStatusRequest) (*api.ContainerStatusResponse, error) {
 	return &api.ContainerStatusResponse{Status: &api.ContainerStatus{ExitCode: r.exitCodes[request.GetContainerId()]}}, nil
+}
+
+func (r *fakeRuntime) RemoveContainer(context.Context, *api.RemoveContainerRequest) (*api.RemoveContainerResponse, error) {
+	return &api.RemoveContainerResponse{}, r.removeErr
 }
 
 // serve returns the runtime's endpoint.
