@@ -38,6 +38,7 @@ type node struct {
 	notifier     func()
 	reclaim      func(context.Context) bool
 	stuck        bool
+	alive        bool          // a stopping pod has a running container
 	away         error         // the runtime's; no pod stops meanwhile
 	unmeasured   error         // no pod's use can be read, and no notifier set
 	lag          time.Duration // before what a pod used shows as free
@@ -166,6 +167,9 @@ func (n *node) Terminate(uid types.UID, termination podstate.Termination) {
 		n.terminations[uid], n.order = termination, append(n.order, string(uid))
 		i := slices.IndexFunc(n.pods, func(s *podstate.Snapshot) bool { return s.Pod.UID == uid })
 		n.pods[i] = &podstate.Snapshot{Pod: n.pods[i].Pod, Stage: podstate.Stopping, Checkpoint: podstate.Checkpoint{Termination: &termination}}
+		if n.alive {
+			n.pods[i].Observed.Instances = []podstate.Instance{{State: podstate.Running}}
+		}
 	})
 }
 

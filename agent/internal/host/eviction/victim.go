@@ -38,8 +38,16 @@ func newVictim(uid types.UID, deadline time.Time, t *threshold, use int64) *vict
 }
 
 // cleaningUp reports whether an evicted pod has yet to stop, or to be unmounted and deleted.
+// That matters for memory too: only the unmount frees a memory-backed emptyDir.
 func cleaningUp(s *podstate.Snapshot) bool {
 	return s.Stage < podstate.Stopped || slices.ContainsFunc(s.Timeline, func(e podstate.TimelineEvent) bool { return e.Ongoing })
+}
+
+// mayYetFree reports whether the stop of a pod that was evicted earlier may still bring
+// relief. Memory and PIDs are free once its containers have ended, although the pod
+// stays Stopping for as long as its network plugin or DRA driver is down.
+func (m *monitor) mayYetFree(s *podstate.Snapshot) bool {
+	return s.Stage < podstate.Stopped && (m.condition == v1.NodeDiskPressure || s.Observed.AnyAlive())
 }
 
 // followVictim forgets the last victim once it has had its effect, or the time
@@ -85,7 +93,7 @@ func (m *monitor) adoptVictim(pods []*podstate.Snapshot, t *threshold) {
 		if end == nil || end.Cause != podstate.Disrupted || end.Reason != podstate.Evicted || m.overdue[s.Pod.UID] {
 			continue
 		}
-		if s.Stage == podstate.Stopping || m.condition == v1.NodeDiskPressure && cleaningUp(s) {
+		if s.Stage == podstate.Stopping && m.mayYetFree(s) || m.condition == v1.NodeDiskPressure && cleaningUp(s) {
 			m.victim = newVictim(s.Pod.UID, end.Deadline, t, 0)
 			m.victim.extend()
 			return
@@ -133,7 +141,7 @@ func (m *monitor) awaitsSpace(ctx context.Context, v *victim) bool {
 func (m *monitor) holdIfStuck(pods []*podstate.Snapshot) {
 	stuck := 0
 	for _, s := range pods {
-		if m.overdue[s.Pod.UID] && s.Stage < podstate.Stopped {
+		if m.overdue[s.Pod.UID] && m.mayYetFree(s) {
 			stuck++
 		}
 	}

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"deckhand/agent/internal/podstate"
 )
 
@@ -61,6 +63,36 @@ func TestAPodEvictedBeforeARestartIsWaitedFor(t *testing.T) {
 		n.after(t, 30*time.Second, "hog")
 		n.do(func() { n.stuck = false })
 		n.after(t, time.Hour, "hog")
+	})
+}
+
+func TestEarlierVictimsDelayAnEvictionOnlyWhileTheyHaveALiveContainer(t *testing.T) {
+	for signal, fields := range map[Signal]string{Memory: hardMemory, PIDs: "evictionHard: {pid.available: '100'}"} {
+		for alive, want := range map[bool][]string{true: {"a", "b"}, false: {"a", "b", "leak"}} {
+			run(t, fields, func(t *testing.T, n *node) {
+				n.do(func() { n.stuck, n.alive = true, alive })
+				for _, name := range []string{"a", "b"} {
+					n.add(name, Usage{})
+					n.Terminate(types.UID(name), podstate.Termination{Cause: podstate.Disrupted, Reason: podstate.Evicted, Deadline: time.Now()})
+				}
+				n.add("leak", Usage{Total: 2 << 30})
+				n.set(signal, 1)
+				n.after(t, 11*time.Second, want...)
+				n.after(t, time.Hour, want...)
+			})
+		}
+	}
+}
+
+func TestVictimsWithNoLiveContainerGetTheirTeardownButDoNotPauseEvictions(t *testing.T) {
+	run(t, hardMemory, func(t *testing.T, n *node) {
+		n.do(func() { n.stuck = true })
+		n.add("a", Usage{Total: 3 * mi})
+		n.add("b", Usage{Total: 2 * mi})
+		n.add("c", Usage{Total: mi})
+		n.set(Memory, mi)
+		n.after(t, 30*time.Second, "a")
+		n.after(t, time.Hour, "a", "b", "c")
 	})
 }
 
