@@ -31,12 +31,12 @@ func TestAnUnrelatedFileHidesNoLogin(t *testing.T) {
 	}
 }
 
-func TestAFailedPullQuotesTheProvidersErrorButNoSecret(t *testing.T) {
+func TestAFailedPullNamesTheProviderButQuotesNoneOfItsOutput(t *testing.T) {
 	const secret = "hunter2-hunter2-hunter2"
 	dir := t.TempDir()
 	config := fmt.Sprintf(`{kind: CredentialProviderConfig, providers: [{name: helper, apiVersion: credentialprovider.kubelet.k8s.io/v1,
 	  defaultCacheDuration: 1h, matchImages: [docker.io], env: [{name: KEY, value: %s}]}]}`, secret)
-	const program = "#!/bin/sh\necho stdout-login; head -c 9999 /dev/zero >&2; echo \"AccessDenied for $KEY\" >&2; exit 3"
+	const program = "#!/bin/sh\necho stdout-login; set -x; PASSWORD=fetched-login; echo \"$KEY\" >&2; exit 3"
 	if err := errors.Join(os.WriteFile(dir+"/c.yaml", []byte(config), 0o600), os.WriteFile(dir+"/helper", []byte(program), 0o700)); err != nil {
 		t.Fatal(err)
 	}
@@ -50,8 +50,8 @@ func TestAFailedPullQuotesTheProvidersErrorButNoSecret(t *testing.T) {
 		_, err := m.Ensure(t.Context(), request("a", "private"))
 		text := fmt.Sprint(err)
 		for part, wanted := range map[string]bool{
-			"401 Unauthorized": true, "credential provider helper failed: exit status 3": true, "AccessDenied for <masked>": true,
-			secret: false, "stdout-login": false, "\x00": false,
+			"401 Unauthorized": true, "credential provider helper failed: exit status 3": true, "run it by hand": true,
+			secret: false, "stdout-login": false, "fetched-login": false,
 		} {
 			if strings.Contains(text, part) != wanted {
 				t.Errorf("holds %q: %t, in %q", part, !wanted, text)
