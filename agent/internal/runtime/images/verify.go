@@ -41,7 +41,7 @@ func (v *Verifier) Start(ctx context.Context, inherited pullrecords.Contents) er
 			err = errors.Join(err, v.Records.Merge(record))
 		}
 	}
-	own := v.Records.Contents().Intents // Switching back copies these to the kubelet, which drops their Preloaded field.
+	own := v.Records.Contents().Intents // Switching back copies these to the kubelet, which drops what they say was preloaded.
 	for _, intent := range inherited.Intents {
 		if !slices.ContainsFunc(own, func(i pullrecords.Intent) bool { return i.Image == intent.Image }) {
 			err = errors.Join(err, v.recordUnknownPull(ctx, intent))
@@ -83,12 +83,12 @@ func (v *Verifier) idOf(ctx context.Context, image, handler string) (string, err
 
 // preloaded reports whether an image is known to have come by other means than a pod's pull.
 func (v *Verifier) preloaded(ctx context.Context, id string) bool {
-	recorded, intents := v.Records.Lookup(id)
-	if recorded {
+	pulled, intents := v.Records.Lookup(id)
+	if pulled {
 		return false
 	}
 	for _, intent := range intents {
-		if intent.Preloaded == id {
+		if intent.WasPreloaded(id) {
 			continue
 		}
 		if brought, err := v.idOf(ctx, intent.Image, intent.Handler); err != nil || brought == id {
@@ -148,13 +148,11 @@ func (v *Verifier) pullAndRecord(ctx context.Context, spec *cri.ImageSpec, pull 
 		return ref, err
 	}
 	intent := pullrecords.Intent{Image: spec.GetImage(), Handler: spec.GetRuntimeHandler()}
-	before, err := v.idOf(ctx, intent.Image, intent.Handler)
+	present, err := v.present(ctx)
 	if err != nil {
-		return "", err
+		return "", fmt.Errorf("list images: %w", err)
 	}
-	if before != "" && v.preloaded(ctx, before) {
-		intent.Preloaded = before
-	}
+	intent.PreloadedIDs = slices.DeleteFunc(present, func(id string) bool { return !v.preloaded(ctx, id) })
 	intentID, err := v.Records.AddIntent(intent)
 	if err != nil {
 		return "", fmt.Errorf("record the pull: %w", err)
@@ -167,8 +165,8 @@ func (v *Verifier) pullAndRecord(ctx context.Context, spec *cri.ImageSpec, pull 
 	}
 	id, err := v.idOf(ctx, ref, intent.Handler)
 	// One pod's pull must not take a preloaded image away from the others.
-	if err == nil && id != "" && (id != intent.Preloaded || !v.exempt(intent.Image)) {
-		err = v.Records.Allow(id, pullrecords.Repository(intent.Image), login.Source)
+	if err == nil && id != "" && (!intent.WasPreloaded(id) || !v.exempt(intent.Image)) {
+		err = v.Records.RecordPull(id, pullrecords.Repository(intent.Image), login.Source, intent.WasPreloaded(id))
 		v.prune(ctx)
 	}
 	v.finishIntent(ctx, intentID, err)
@@ -179,7 +177,7 @@ func (v *Verifier) pullAndRecord(ctx context.Context, spec *cri.ImageSpec, pull 
 // giving any credential access to it.
 func (v *Verifier) recordUnknownPull(ctx context.Context, intent pullrecords.Intent) error {
 	id, err := v.idOf(ctx, intent.Image, intent.Handler)
-	if err != nil || id == "" || id == intent.Preloaded {
+	if err != nil || id == "" || intent.WasPreloaded(id) {
 		return err
 	}
 	return v.Records.Merge(pullrecords.Record{Image: id})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -80,7 +81,7 @@ func (g *verifyingNode) PullImage(_ context.Context, r *cri.PullImageRequest, _ 
 	if name != "public:latest" && r.GetAuth().GetPassword() != "hunter2" {
 		return nil, errors.New("401 Unauthorized")
 	}
-	g.images[name] = "id-" + pullrecords.Repository(name)
+	g.images[name] = "id-" + path.Base(pullrecords.Repository(name))
 	g.arrived()
 	return &cri.PullImageResponse{ImageRef: g.images[name]}, nil
 }
@@ -155,6 +156,35 @@ func TestPoliciesForPreloadedImages(t *testing.T) {
 	g.expect("served", request("a", "preloaded", "own"))
 	g.restart(kubeletv1beta1.NeverVerify)
 	g.expect("served", request("b", "preloaded"))
+}
+
+func TestAnExemptImageStaysSoWhenItIsPulledUnderAnotherName(t *testing.T) {
+	for policy, otherName := range map[kubeletv1beta1.ImagePullCredentialsVerificationPolicy]string{
+		kubeletv1beta1.NeverVerifyPreloadedImages: "served", kubeletv1beta1.NeverVerifyAllowlistedImages: "refused",
+	} {
+		t.Run(string(policy), func(t *testing.T) {
+			g := newVerifyingNode(t, policy)
+			g.restart(policy, "preloaded")
+			crashed := t.TempDir()
+			imported := with(v1.PullNever, request("b", "preloaded"))
+			g.arrived = func() {
+				g.expect("served", imported)
+				if err := os.CopyFS(crashed, os.DirFS(g.dir)); err != nil {
+					t.Error(err)
+				}
+			}
+			g.expect("pulled", request("a", "mirror/preloaded", "own"))
+			g.arrived = func() {}
+			g.expect("served", imported)
+			g.expect("served", request("a", "mirror/preloaded", "own"))
+			for _, dir := range []string{g.dir, crashed} {
+				g.dir = dir
+				g.restart(policy, "preloaded")
+				g.expect("served", imported)
+				g.expect(otherName, with(v1.PullNever, request("b", "mirror/preloaded")))
+			}
+		})
+	}
 }
 
 func TestAPulledImageNeverPassesForAPreloadedOne(t *testing.T) {

@@ -18,6 +18,8 @@ const maxOwners = 100
 type Record struct {
 	Image string `json:"image"` // its id
 	Salt  string `json:"salt"`
+	// Preloaded means that the image was on the node before any pod pulled it.
+	Preloaded bool `json:"preloaded,omitempty"`
 	// Repositories are as pods wrote them, without tag or digest.
 	Repositories map[string]Access `json:"repositories,omitempty"`
 }
@@ -78,6 +80,10 @@ func (r Record) access(credential Credential) Access {
 		return Access{Accounts: []Owner{*credential.Account}}
 	}
 	return Access{Everyone: true}
+}
+
+func (r Record) allow(repository string, credential Credential) {
+	r.Repositories[repository] = r.Repositories[repository].With(r.access(credential))
 }
 
 // allows reports whether a credential may use the image under a repository's name.

@@ -1,9 +1,9 @@
 // Package pullrecords records with which credentials each image was pulled. It is the
 // counterpart of the kubelet's ImagePulledRecord and ImagePullIntent files.
 //
-// An image with no record counts as preloaded. So that a crash cannot make a pulled
-// image look preloaded, an intent is on disk from before a pull until its record is. A
-// damaged record gives nobody access. No file holds a password or a token.
+// An image counts as preloaded if it has no record, or one that says so. So that a crash
+// cannot make a pulled image look preloaded, an intent is on disk from before a pull until
+// its record is. A damaged record gives nobody access. No file holds a password or a token.
 package pullrecords
 
 import (
@@ -30,8 +30,16 @@ import (
 type Intent struct {
 	Image   string `json:"image"`
 	Handler string `json:"handler,omitempty"`
-	// Preloaded is the id that the name had before, if that image was not a pulled one.
+	// PreloadedIDs are the images that were preloaded when the pull began. The pull may
+	// turn out to be for any of them, under another name.
+	PreloadedIDs []string `json:"preloadedIDs,omitempty"`
+	// Preloaded is only read. Files without PreloadedIDs have here the one id that the name had.
 	Preloaded string `json:"preloaded,omitempty"`
+}
+
+// WasPreloaded reports whether an image was a preloaded one when the pull began.
+func (i Intent) WasPreloaded(id string) bool {
+	return id != "" && id == i.Preloaded || slices.Contains(i.PreloadedIDs, id)
 }
 
 // Contents are all the records and intents of a store.
@@ -123,13 +131,13 @@ func (s *Store) RemoveIntent(intentID string) error {
 	return file[Intent](s, "intents", intentID).Remove()
 }
 
-// Lookup reports whether an image has a record, and returns all intents by id. Both are
-// read at one moment, so a pull that brought the image shows in one or the other.
-func (s *Store) Lookup(id string) (recorded bool, intents map[string]Intent) {
+// Lookup reports whether an image is recorded as pulled, and returns all intents by id. Both
+// are read at one moment, so a pull that brought the image shows in one or the other.
+func (s *Store) Lookup(id string) (pulled bool, intents map[string]Intent) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, recorded = s.records[fileName(id)]
-	return recorded, maps.Clone(s.intents)
+	r, recorded := s.records[fileName(id)]
+	return recorded && !r.Preloaded, maps.Clone(s.intents)
 }
 
 // Allows reports whether a credential is one with which an image was pulled from a repository.
@@ -142,19 +150,30 @@ func (s *Store) Allows(id, repository string, credential Credential) bool {
 
 // Allow records that a credential gives access to an image in a repository.
 func (s *Store) Allow(id, repository string, credential Credential) error {
-	return s.edit(id, func(r Record) { r.Repositories[repository] = r.Repositories[repository].With(r.access(credential)) })
+	return s.edit(id, func(r *Record) { r.allow(repository, credential) })
+}
+
+// RecordPull is [Store.Allow] for the credential of a pull. An image that was preloaded
+// before the pull stays so, unless another pull is recorded to have brought it.
+func (s *Store) RecordPull(id, repository string, credential Credential, wasPreloaded bool) error {
+	return s.edit(id, func(r *Record) {
+		pulled, _ := s.Lookup(id)
+		r.Preloaded = wasPreloaded && !pulled
+		r.allow(repository, credential)
+	})
 }
 
 // Merge adds a kubelet's record. A record with no repositories just marks its image as pulled.
 func (s *Store) Merge(other Record) error {
-	return s.edit(other.Image, func(r Record) {
+	return s.edit(other.Image, func(r *Record) {
+		r.Preloaded = false
 		for repository, access := range other.Repositories {
 			r.Repositories[repository] = r.Repositories[repository].With(access)
 		}
 	})
 }
 
-func (s *Store) edit(id string, change func(Record)) error {
+func (s *Store) edit(id string, change func(*Record)) error {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
 	name := fileName(id)
@@ -163,12 +182,12 @@ func (s *Store) edit(id string, change func(Record)) error {
 	s.mu.Lock()
 	old := s.records[name]
 	s.mu.Unlock()
-	next := Record{Image: id, Salt: old.Salt, Repositories: map[string]Access{}}
+	next := Record{Image: id, Salt: old.Salt, Preloaded: old.Preloaded, Repositories: map[string]Access{}}
 	maps.Copy(next.Repositories, old.Repositories)
 	if next.Salt == "" {
 		next.Salt = rand.Text()
 	}
-	change(next)
+	change(&next)
 	if len(next.Repositories) == 0 {
 		next.Repositories = nil
 	}

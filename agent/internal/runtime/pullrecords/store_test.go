@@ -32,7 +32,7 @@ func TestReadsTheFirstFormat(t *testing.T) {
 			t.Errorf("%s: admitted %t", name, got)
 		}
 	}
-	if got := store.Contents().Intents; len(got) != 1 || got[0] != (Intent{"registry.test/app:1", "kata", "sha256:00"}) {
+	if got := store.Contents().Intents; len(got) != 1 || got[0].Image != "registry.test/app:1" || got[0].Handler != "kata" || !got[0].WasPreloaded("sha256:00") {
 		t.Errorf("intents: %+v", got)
 	}
 }
