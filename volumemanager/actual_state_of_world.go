@@ -7,6 +7,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"deckhand/volumemanager/internal/volume"
@@ -52,6 +53,8 @@ type nodeVolume struct {
 
 	staging State
 	retry   retry // of staging or unstaging
+	// lastPod is the pod whose mount was deleted last, and so the one that it is unstaged after.
+	lastPod types.UID
 	// mountContext is the SELinux label that it is staged and published with; see selinux.go.
 	mountContext string
 	// reconstructed means that it was found on disk, and no pod has asked for it since.
@@ -142,6 +145,7 @@ func (a *actualStateOfWorld) deleteMount(mt *mount) {
 		delete(a.podMounts, mt.pod)
 	}
 	mt.volume.mounts = slices.DeleteFunc(mt.volume.mounts, same)
+	mt.volume.lastPod = mt.ref.Pod
 	mt.pod.changed.Fire()
 }
 

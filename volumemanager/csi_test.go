@@ -184,6 +184,24 @@ func TestAVolumeStaysInUseWhileUnstagingAnswersNotFound(t *testing.T) {
 	})
 }
 
+func TestAVolumeThatFailsToUnstageCountsAsMountedOnlyForItsLastPod(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t)
+		w.script(t, map[string]reply{"unstage": {after: 10 * time.Second, code: codes.Internal}})
+		m, _ := w.start()
+		w.attach(m)
+		must(t, m.WaitMounted(t.Context(), podWith("p", claimVolume("v")), nil))
+		must(t, m.Release(t.Context(), "p", nil))
+		if !m.Mounted([]types.UID{"other"}) {
+			t.Error("the first attempt to unstage is not waited for")
+		}
+		time.Sleep(time.Minute)
+		if own, other := m.Mounted([]types.UID{"p"}), m.Mounted([]types.UID{"other"}); !own || other {
+			t.Errorf("mounted for its last pod: %t, for another: %t", own, other)
+		}
+	})
+}
+
 func TestARawDeviceStaysPublishedWhileTheDriverAnswersNotFound(t *testing.T) {
 	w := newWorld(t)
 	d := w.script(t, map[string]reply{"unpublish": {code: codes.NotFound}})

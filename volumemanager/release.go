@@ -70,13 +70,18 @@ func (m *Manager) unmountCauseLocked(p *desiredPod) string {
 }
 
 // Mounted reports whether any of the given pods may still have a volume mounted, or
-// a volume that no pod has may still be staged. While that holds, the CSI drivers'
-// pods are still needed.
+// has left one staged. While that holds, the CSI drivers' pods are still needed. A volume
+// that another pod has left staged counts only during the first attempt to unstage it,
+// since a failure may last. With no pods given, all such volumes count.
 func (m *Manager) Mounted(uids []types.UID) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, v := range m.actual.volumes {
-		if len(v.mounts) == 0 && v.staging != Unmounted {
+		if len(v.mounts) > 0 || v.staging == Unmounted {
+			continue
+		}
+		firstAttempt := v.operation != "" && v.retry.err == nil
+		if len(uids) == 0 || firstAttempt || slices.Contains(uids, v.lastPod) {
 			return true
 		}
 	}

@@ -64,7 +64,8 @@ type Options struct {
 	}
 	Changed         func()     // is called when the result of [Manager.Unready] has changed
 	PendingStatuses func() int // counts the statuses that the API server has yet to get
-	// Mounted reports whether a driver may still have to unmount a volume of these pods, or to unstage one.
+	// Mounted reports whether a driver may still have to unmount or unstage a volume of these
+	// pods. With no pods, it reports whether any volume has yet to be unstaged.
 	Mounted func([]types.UID) bool
 	// RecordPath is where the times of the last shutdown are kept, for the boot after it.
 	RecordPath, BootID string
