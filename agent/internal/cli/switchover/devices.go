@@ -33,7 +33,7 @@ func (p *preparation) checkDeviceHolders(holders []kubeletstate.DeviceHolder, ru
 }
 
 // earlierContainers returns the exited containers that have the name of a running one with a device.
-func earlierContainers(holders []kubeletstate.DeviceHolder, all []*api.Container) (ids []string) {
+func earlierContainers(holders []kubeletstate.DeviceHolder, all []*api.Container) (earlier []*api.Container) {
 	holderOf := func(c *api.Container) kubeletstate.DeviceHolder {
 		return kubeletstate.DeviceHolder{Pod: types.UID(c.GetLabels()[podstate.LabelPodUID]), Container: c.GetMetadata().GetName()}
 	}
@@ -41,27 +41,39 @@ func earlierContainers(holders []kubeletstate.DeviceHolder, all []*api.Container
 		if c.GetState() == api.ContainerState_CONTAINER_EXITED && slices.Contains(holders, holderOf(c)) && slices.ContainsFunc(all, func(other *api.Container) bool {
 			return other.GetState() == api.ContainerState_CONTAINER_RUNNING && holderOf(other) == holderOf(c)
 		}) {
-			ids = append(ids, c.GetId())
+			earlier = append(earlier, c)
 		}
 	}
-	return ids
+	return earlier
 }
 
-// removeEarlierContainers leaves their logs where they are.
-func removeEarlierContainers(ctx context.Context, endpoint, checkpointDir string) error {
+// announceRemovals says what [removeEarlierContainers] will do.
+func (p *preparation) announceRemovals(holders []kubeletstate.DeviceHolder, listed listing) {
+	for _, c := range earlierContainers(holders, listed.containers) {
+		p.note(doctor.Warn, "pod", "Its Last State and kubectl logs --previous go with it. Its log file stays.",
+			"%s: to keep the kubelet from failing it, an exited instance of its container %s will be removed", podName(c.GetLabels()), c.GetMetadata().GetName())
+	}
+}
+
+// removeEarlierContainers leaves their logs where they are. It describes those that it has removed, even with an error.
+func removeEarlierContainers(ctx context.Context, endpoint, checkpointDir string) (removed []string, err error) {
 	holders, err := kubeletstate.DeviceHolders(checkpointDir)
 	if len(holders) == 0 {
-		return err
+		return nil, err
 	}
 	listed, runtime, err := listRuntime(ctx, endpoint)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer func() { _ = runtime.Close() }()
-	for _, id := range earlierContainers(holders, listed.containers) {
-		if _, removeErr := runtime.RemoveContainer(ctx, &api.RemoveContainerRequest{ContainerId: id}); removeErr != nil && !cri.IsGone(removeErr) {
-			err = errors.Join(err, fmt.Errorf("remove the exited container %s: %w", id, removeErr))
+	for _, c := range earlierContainers(holders, listed.containers) {
+		which := fmt.Sprintf("the exited container %s of %s (%.13s)", c.GetMetadata().GetName(), podName(c.GetLabels()), c.GetId())
+		_, removeErr := runtime.RemoveContainer(ctx, &api.RemoveContainerRequest{ContainerId: c.GetId()})
+		if removeErr == nil || cri.IsGone(removeErr) {
+			removed = append(removed, which)
+		} else {
+			err = errors.Join(err, fmt.Errorf("remove %s: %w", which, removeErr))
 		}
 	}
-	return err
+	return removed, err
 }

@@ -9,6 +9,7 @@ import (
 	grpcstatus "google.golang.org/grpc/status"
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"deckhand/agent/internal/cli/doctor"
 	"deckhand/agent/internal/kubeletstate"
 )
 
@@ -32,7 +33,7 @@ func TestOnlyExitedNamesakesOfARunningDeviceHolderAreRemoved(t *testing.T) {
 		t.Fatal(err)
 	}
 	all := restartedContainers()
-	if got := earlierContainers(holders, all); !slices.Equal(got, []string{"earlier"}) {
+	if got := earlierContainers(holders, all); len(got) != 1 || got[0].GetId() != "earlier" {
 		t.Errorf("it would remove %q", got)
 	}
 	if got := earlierContainers(holders, all[1:]); len(got) > 0 {
@@ -40,12 +41,21 @@ func TestOnlyExitedNamesakesOfARunningDeviceHolderAreRemoved(t *testing.T) {
 	}
 }
 
+func TestARemovalIsAnnounced(t *testing.T) {
+	var p preparation
+	p.announceRemovals([]kubeletstate.DeviceHolder{{Pod: gpuPod, Container: "c"}}, listing{containers: restartedContainers()})
+	want := "default/" + gpuPod + ": to keep the kubelet from failing it, an exited instance of its container c will be removed"
+	if len(p.findings) != 1 || p.findings[0].Severity != doctor.Warn || p.findings[0].Detail != want {
+		t.Errorf("it found %+v", p.findings)
+	}
+}
+
 func TestAContainerThatIsGoneCountsAsRemoved(t *testing.T) {
 	for code, wantErr := range map[codes.Code]bool{codes.OK: false, codes.NotFound: false, codes.Internal: true} {
 		runtime := &fakeRuntime{listing: listing{containers: restartedContainers()}, removeErr: grpcstatus.Error(code, "no")}
-		err := removeEarlierContainers(t.Context(), runtime.serve(t), deviceCheckpointDir)
-		if (err != nil) != wantErr {
-			t.Errorf("%v: got %v", code, err)
+		removed, err := removeEarlierContainers(t.Context(), runtime.serve(t), deviceCheckpointDir)
+		if (err != nil) != wantErr || slices.Equal(removed, []string{"the exited container c of default/" + gpuPod + " (earlier)"}) == wantErr {
+			t.Errorf("%v: got %q, %v", code, removed, err)
 		}
 	}
 }

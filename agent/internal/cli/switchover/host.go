@@ -82,9 +82,6 @@ func (h *systemdHost) HandBack(ctx context.Context) error {
 	if err == nil {
 		err = h.handBack(ctx, h.node.cfg.RootDir)
 	}
-	if err == nil {
-		err = removeEarlierContainers(ctx, h.node.cfg.ContainerRuntimeEndpoint, kubeletstate.DevicePluginDir)
-	}
 	if err != nil {
 		return fmt.Errorf("handback: %w", err)
 	}
@@ -117,6 +114,13 @@ func (h *systemdHost) Pin(ctx context.Context) (applied []Pin, err error) {
 		applied = append(applied, pin)
 	}
 	return applied, nil
+}
+
+func (h *systemdHost) RemoveEarlierContainers(ctx context.Context) ([]string, error) {
+	if err := h.readConfig(); err != nil {
+		return nil, err
+	}
+	return removeEarlierContainers(ctx, h.node.cfg.ContainerRuntimeEndpoint, kubeletstate.DevicePluginDir)
 }
 
 func (h *systemdHost) Select(ctx context.Context, agent Agent) error {

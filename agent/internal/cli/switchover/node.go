@@ -42,6 +42,7 @@ func (n *node) observe(ctx context.Context, seen *observation, keep []Container)
 		return
 	}
 	defer func() { _ = runtime.Close() }()
+	seen.listed = listed
 	for _, c := range keep {
 		if c.MayFinish && listed.killed(ctx, runtime, c.ID) {
 			seen.killed = append(seen.killed, c.ID)

@@ -37,6 +37,7 @@ type observation struct {
 	err error
 	// notReady says why the node does not count as Ready under this process.
 	notReady error
+	listed   listing
 	running  []Container
 	// killed has the ids of containers that a signal has ended.
 	killed []string

@@ -174,6 +174,7 @@ func (p *preparation) toKubelet(ctx context.Context, last *Switch) error {
 	p.findings = append(p.findings, found...)
 	holders, devicesErr := kubeletstate.DeviceHolders(kubeletstate.DevicePluginDir)
 	p.checkDeviceHolders(holders, seen.running)
+	p.announceRemovals(holders, seen.listed)
 	p.announce(seen)
 	return errors.Join(err, devicesErr)
 }

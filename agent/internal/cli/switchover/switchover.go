@@ -122,6 +122,8 @@ type host interface {
 	HandBack(context.Context) error
 	// Pin makes sure that the kubelet will adopt the running static pods, and returns the manifests that it has edited for that.
 	Pin(context.Context) ([]Pin, error)
+	// RemoveEarlierContainers removes the exited containers for which the kubelet could fail a pod with a device, and describes them.
+	RemoveEarlierContainers(context.Context) ([]string, error)
 	// Select chooses, durably, which agent the unit starts.
 	Select(context.Context, Agent) error
 	Start(context.Context) error
@@ -243,6 +245,13 @@ func (m machine) stopAndSelect(ctx context.Context, to Agent) error {
 			m.Log = append(m.Log, fmt.Sprintf("Wrote a running pod's metadata.uid into %s.", pin.File))
 		}
 		err = errors.Join(err, pinErr)
+	}
+	if err == nil || m.Phase == Returning { // This cannot be undone, so it follows the steps that can call the switch off.
+		removed, removeErr := m.host.RemoveEarlierContainers(ctx)
+		for _, container := range removed {
+			m.Log = append(m.Log, fmt.Sprintf("Removed %s.", container))
+		}
+		err = errors.Join(err, removeErr)
 	}
 	if err != nil && m.Phase == Changing { // On a return there is no better agent to stay with.
 		return err

@@ -26,11 +26,13 @@ type fakeHost struct {
 	boot, restarts    int // together they make the container's id
 	handedBack        bool
 	pinned            bool
+	deckhandRan       bool
+	removed           bool // the earlier containers
 	stops             int
 
 	// What goes wrong.
 	neverReady, crashes, kills Agent
-	handBackErr                error
+	handBackErr, pinErr        error
 	hookUntil                  time.Time
 
 	// The worker dies at the step with the number dieAt. Each effect is two steps: before it, and after it.
@@ -95,7 +97,14 @@ func (h *fakeHost) Pin(context.Context) ([]Pin, error) {
 	if h.running != "" {
 		h.t.Error("a manifest was edited under an agent")
 	}
-	return nil, h.effect(func() { h.pinned = true })
+	return nil, errors.Join(h.pinErr, h.effect(func() { h.pinned = true }))
+}
+
+func (h *fakeHost) RemoveEarlierContainers(context.Context) ([]string, error) {
+	if h.running != "" {
+		h.t.Error("containers were removed under an agent")
+	}
+	return []string{"the exited container"}, h.effect(func() { h.removed = true })
 }
 
 func (h *fakeHost) Select(_ context.Context, agent Agent) error {
@@ -114,10 +123,12 @@ func (h *fakeHost) start() {
 		return
 	}
 	h.running, h.started = h.selected, time.Now()
-	if h.running == Kubelet && (!h.handedBack && h.handBackErr == nil || !h.pinned) {
-		h.t.Errorf("the kubelet started with handedBack=%v and pinned=%v", h.handedBack, h.pinned)
+	if h.running == Kubelet && (!h.handedBack && h.handBackErr == nil || !h.pinned || h.deckhandRan && !h.removed) {
+		h.t.Errorf("the kubelet started with handedBack=%v, pinned=%v and removed=%v", h.handedBack, h.pinned, h.removed)
 	}
-	h.handedBack, h.pinned = h.handedBack && h.running == Kubelet, h.pinned && h.running == Kubelet
+	if h.running == Deckhand {
+		h.handedBack, h.pinned, h.deckhandRan = false, false, true
+	}
 	if h.running == h.kills {
 		h.restarts++
 	}
@@ -161,6 +172,9 @@ func scenarios() []scenario {
 		{"no handback keeps Deckhand", Kubelet, func(h *fakeHost, _ *Switch) { h.handBackErr = errors.New("no runtime") }, Returned, Deckhand, "no runtime"},
 		{"no handback does not stop a return", Deckhand, func(h *fakeHost, _ *Switch) { h.handBackErr, h.crashes = errors.New("no runtime"), Deckhand },
 			Returned, Kubelet, "The return had a problem: no runtime"},
+		{"no pin keeps Deckhand", Kubelet, func(h *fakeHost, _ *Switch) { h.pinErr = errors.New("read-only") }, Returned, Deckhand, "read-only"},
+		{"no pin does not stop a return", Deckhand, func(h *fakeHost, _ *Switch) { h.pinErr, h.crashes = errors.New("read-only"), Deckhand },
+			Returned, Kubelet, "Removed the exited container."},
 		{"no return to an agent that was not well", Kubelet, func(h *fakeHost, s *Switch) { h.neverReady, s.OneWay = Kubelet, true }, Unverified, Kubelet, "It stays"},
 		{"both fail", Deckhand, func(h *fakeHost, _ *Switch) { h.crashes, h.neverReady = Deckhand, Kubelet }, Unverified, Kubelet, "The return failed too"},
 		{"a preStop hook is waited for", Deckhand, func(h *fakeHost, _ *Switch) { h.hookUntil = time.Now().Add(50 * time.Second) },
@@ -171,7 +185,7 @@ func scenarios() []scenario {
 
 func (sc scenario) host(t *testing.T) *fakeHost {
 	from := sc.to.other()
-	h := &fakeHost{t: t, selected: from, running: from, handedBack: from == Kubelet, pinned: from == Kubelet}
+	h := &fakeHost{t: t, selected: from, running: from, handedBack: from == Kubelet, pinned: from == Kubelet, deckhandRan: from == Deckhand}
 	seen, _ := h.Observe(t.Context())
 	s := Switch{To: sc.to, Phase: Changing, Timeout: time.Minute, Keep: seen.running, BootID: seen.bootID}
 	if sc.trouble != nil {
@@ -186,6 +200,9 @@ func (sc scenario) check(h *fakeHost, s Switch, when string) {
 	h.t.Helper()
 	if s.Phase != sc.want || h.running != sc.runs || h.selected != sc.runs {
 		h.t.Errorf("%s: it ended as %s, with %q running and %q selected; it said %q", when, s.Phase, string(h.running), string(h.selected), s.Log)
+	}
+	if calledOff := sc.to == Kubelet && (h.handBackErr != nil || h.pinErr != nil); calledOff && h.removed {
+		h.t.Errorf("%s: it removed containers for a switch that it called off", when)
 	}
 }
 
