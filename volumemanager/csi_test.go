@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -22,6 +23,7 @@ import (
 
 	"deckhand/internal/sleep"
 	"deckhand/volumemanager/internal/csi"
+	"deckhand/volumemanager/internal/mounts"
 	"deckhand/volumemanager/internal/volume"
 )
 
@@ -35,6 +37,8 @@ type scriptedDriver struct {
 	counts   map[string]int
 	inFlight string
 	readOnly bool // of the last publish
+	// published, if set, is the readonly field of an earlier publish. A call with the other value is refused.
+	published *bool
 }
 
 type reply struct {
@@ -94,6 +98,9 @@ func (d *scriptedDriver) NodeUnstageVolume(ctx context.Context, _ *csipb.NodeUns
 
 func (d *scriptedDriver) NodePublishVolume(ctx context.Context, r *csipb.NodePublishVolumeRequest, _ ...grpc.CallOption) (*csipb.NodePublishVolumeResponse, error) {
 	d.readOnly = r.Readonly
+	if d.published != nil && *d.published != r.Readonly {
+		return nil, status.Error(codes.AlreadyExists, "published with other arguments")
+	}
 	return nil, d.call(ctx, "publish")
 }
 
@@ -304,6 +311,46 @@ func TestOnlyThePodMakesAPublishReadOnly(t *testing.T) {
 		if d.readOnly != (i > 0) {
 			t.Errorf("volume %d is published with readonly=%v", i, d.readOnly)
 		}
+	}
+}
+
+func TestARunningPodKeepsHowAReadOnlyPersistentVolumeWasPublished(t *testing.T) {
+	for _, tc := range []struct {
+		name, options          string
+		published              *bool
+		wantField, wantMounted bool // read-only
+	}{
+		{"a driver that compares nothing", "ro,relatime", nil, true, true},
+		{"published read-only", "ro,relatime", new(true), true, true},
+		{"published read-only, which the mount does not show", "rw", new(true), true, false},
+		{"published writable, from a read-only disk", "ro", new(false), false, true},
+		{"published writable", "rw", new(false), false, false},
+	} {
+		t.Run(tc.name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				w := newWorld(t)
+				d := w.script(t, nil)
+				d.published = tc.published
+				_, pv := w.bind("v", driverName, v1.ReadWriteOnce)
+				pv.Spec.CSI.ReadOnly = true
+				m, _ := w.start()
+				ref := volume.Ref{Pod: "p", Kind: volume.CSI, Name: pv.Name}
+				found := m.plugins[volume.CSI].Reconstruct(ref, mounts.Table{m.root.Mount(ref) + "/mount": {Options: tc.options}})
+				must(t, os.MkdirAll(m.root.Mount(ref), 0o700))
+				m.mu.Lock()
+				m.addReconstructedLocked([]volume.Reconstructed{found})
+				m.mu.Unlock()
+
+				must(t, m.WaitMounted(within(t, time.Minute), podWith("p", claimVolume("v")), nil))
+				time.Sleep(time.Minute)
+				synctest.Wait()
+				_, location, err := m.usableMount("p", "v")
+				must(t, err)
+				if got := m.Volumes()[0]; got.Actual != Mounted || d.readOnly != tc.wantField || location.ReadOnly != tc.wantMounted {
+					t.Errorf("readonly=%t, containers get %+v, and the volume is %+v", d.readOnly, location, got)
+				}
+			})
+		})
 	}
 }
 

@@ -198,6 +198,7 @@ func (m *Manager) setSpecLocked(p *desiredPod, dv *desiredVolume, spec *volume.S
 		// It was found on disk without its vol_data.json. The spec says what it is.
 		unidentified := mt
 		mt = m.addReconstructedMountLocked(p, spec.Ref, unidentified.state, unidentified.usable)
+		mt.foundReadOnly = unidentified.foundReadOnly
 		m.forgetMountLocked(unidentified)
 	case mt.ref != spec.Ref:
 		return fmt.Errorf("the pod's folder holds another volume named %q; delete the pod", spec.Ref.Name)

@@ -122,6 +122,7 @@ func (m *Manager) addReconstructedLocked(found []volume.Reconstructed) {
 		p := m.desired.ensurePod(f.Ref.Pod)
 		if m.actual.mountAt(p, f.Ref) == nil {
 			mt := m.addReconstructedMountLocked(p, f.Ref, Uncertain, f.Intact)
+			mt.foundReadOnly = f.ReadOnly
 			m.restoreMountContextLocked(mt.volume, f.MountContext)
 		}
 	}

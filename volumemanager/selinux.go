@@ -75,6 +75,11 @@ func (m *Manager) restoreMountContextLocked(v *nodeVolume, recorded string) {
 func (mt *mount) pluginSpec() *volume.Spec {
 	spec := *mt.spec
 	spec.MountContext = mt.volume.mountContext
+	// A running pod keeps a mount that its PersistentVolume's csi.readOnly once made read-only.
+	if mt.foundReadOnly && !spec.ReadOnly && spec.PV != nil && spec.PV.Spec.CSI != nil && spec.PV.Spec.CSI.ReadOnly {
+		spec.ReadOnly = true
+		spec.KeptReadOnly = true
+	}
 	return &spec
 }
 

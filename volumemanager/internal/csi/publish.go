@@ -115,6 +115,13 @@ func (p *Plugin) publish(ctx context.Context, s *session, spec *volume.Spec) (er
 		return err
 	}
 	_, err = s.NodePublishVolume(ctx, request)
+	podWrites := !spec.ReadOnly || spec.KeptReadOnly
+	if status.Code(err) == codes.AlreadyExists && !created && podWrites && source(spec).ReadOnly {
+		// The target may date from when csi.readOnly set this field, and the mount table does
+		// not always tell: a raw device hides it, and a read-only disk is mounted so either way.
+		request.Readonly = !request.Readonly
+		_, err = s.NodePublishVolume(ctx, request)
+	}
 	if err != nil {
 		if created && !mayStillBeRunning(err) && p.cleanupTarget(ref) == nil {
 			err = volume.NoEffect(err)

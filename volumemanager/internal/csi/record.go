@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 
 	storagev1 "k8s.io/api/storage/v1"
@@ -129,8 +131,10 @@ func (p *Plugin) Reconstruct(ref volume.Ref, table mounts.Table) volume.Reconstr
 		ref.Handle = r.Handle
 		ref.Shared = r.Mode != storagev1.VolumeLifecycleEphemeral
 	}
-	intact := table.At(p.targetPath(ref)) != nil && (!ref.Block || table.At(p.mapPath(ref)) != nil)
-	return volume.Reconstructed{Ref: ref, Intact: intact, MountContext: r.MountContext}
+	target := table.At(p.targetPath(ref))
+	readOnly := target != nil && slices.Contains(strings.Split(target.Options, ","), "ro")
+	intact := target != nil && (!ref.Block || table.At(p.mapPath(ref)) != nil)
+	return volume.Reconstructed{Ref: ref, Intact: intact, ReadOnly: readOnly, MountContext: r.MountContext}
 }
 
 // recordFromStaging identifies a mount that has lost its record. It succeeds if exactly

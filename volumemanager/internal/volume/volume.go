@@ -74,6 +74,8 @@ type Spec struct {
 	PV       *v1.PersistentVolume      // in CSI form, if written for an in-tree cloud plugin
 	Driver   *storagev1.CSIDriver      // nil if there is no such object
 	ReadOnly bool
+	// KeptReadOnly means that ReadOnly is set only because the mount was found read-only.
+	KeptReadOnly bool
 	// Attachable volumes are attached to the node by a controller.
 	Attachable bool
 	// MountContext, unless empty, is the SELinux label for the mount option context=.
@@ -113,6 +115,8 @@ type Reconstructed struct {
 	Ref Ref
 	// Intact means that it is mounted, and needs no call to be usable.
 	Intact bool
+	// ReadOnly means that a CSI volume's target is mounted read-only.
+	ReadOnly bool
 	// MountContext is the [Spec.MountContext] that it was set up with.
 	MountContext string
 }
