@@ -20,15 +20,18 @@ import (
 )
 
 // checkDeviceHolders refuses a pod that nothing can protect: a container of it holds a device and does not run.
-func (p *preparation) checkDeviceHolders(holders []kubeletstate.DeviceHolder, running []Container) {
+func (p *preparation) checkDeviceHolders(holders []kubeletstate.DeviceHolder, listed listing) {
+	running := listed.running()
 	for _, holder := range holders {
-		at := slices.IndexFunc(running, func(c Container) bool { return c.PodUID == holder.Pod })
-		if at < 0 || matches(p.MayRestart, running[at].Pod) ||
-			slices.ContainsFunc(running, func(c Container) bool { return c.PodUID == holder.Pod && c.Name == holder.Container }) {
+		pod, live := listed.livePod(holder.Pod)
+		if !live || slices.ContainsFunc(running, func(c Container) bool { return c.PodUID == holder.Pod && c.Name == holder.Container }) {
 			continue
 		}
-		p.note(doctor.Fail, "pod", "To accept that, give --allow-restart="+running[at].Pod,
-			"%s: the kubelet may fail it as it starts, since its container %s has a device and is not running", running[at].Pod, holder.Container)
+		severity, remedy := doctor.Fail, "To accept that, give --allow-restart="+pod
+		if matches(p.MayRestart, pod) {
+			severity, remedy = doctor.Warn, ""
+		}
+		p.note(severity, "pod", remedy, "%s: the kubelet may fail it as it starts, since its container %s has a device and is not running", pod, holder.Container)
 	}
 }
 

@@ -60,11 +60,31 @@ func TestAContainerThatIsGoneCountsAsRemoved(t *testing.T) {
 	}
 }
 
-func TestAPodWhoseDeviceHolderHasEndedNeedsTheFlag(t *testing.T) {
-	holders := []kubeletstate.DeviceHolder{{Pod: "a", Container: "app"}, {Pod: "b", Container: "init"}, {Pod: "c", Container: "init"}, {Pod: "finished", Container: "app"}}
-	p := &preparation{Switch: &Switch{MayRestart: []string{"ns/c"}}}
-	p.checkDeviceHolders(holders, []Container{{Pod: "ns/a", PodUID: "a", Name: "app"}, {Pod: "ns/b", PodUID: "b", Name: "app"}, {Pod: "ns/c", PodUID: "c", Name: "app"}})
-	if len(p.findings) != 1 || !strings.HasPrefix(p.findings[0].Detail, "ns/b: the kubelet may fail it") {
-		t.Errorf("it found %+v", p.findings)
+func TestAPodWhoseDeviceHolderDoesNotRun(t *testing.T) {
+	ready := []*api.PodSandbox{{Labels: labelsOf("p"), State: api.PodSandboxState_SANDBOX_READY}}
+	stopped := []*api.PodSandbox{{Labels: labelsOf("p"), State: api.PodSandboxState_SANDBOX_NOTREADY}}
+	runs, exited := containerOf("1", "p", "gpu", stateRunning), containerOf("2", "p", "gpu", stateExited)
+	crashing := listing{[]*api.Container{exited}, ready}
+	back := Switch{To: Kubelet}
+	for name, tc := range map[string]struct {
+		plan   Switch
+		listed listing
+		want   []doctor.Severity
+	}{
+		"it runs":                {back, listing{[]*api.Container{exited, runs}, ready}, nil},
+		"its pod has ended":      {back, listing{[]*api.Container{exited}, stopped}, nil},
+		"its pod has gone":       {back, listing{}, nil},
+		"another container runs": {back, listing{[]*api.Container{exited, containerOf("3", "p", "app", stateRunning)}, ready}, []doctor.Severity{doctor.Fail}},
+		"no container runs":      {back, crashing, []doctor.Severity{doctor.Fail}},
+		"in a second sandbox":    {back, listing{nil, slices.Concat(stopped, ready)}, []doctor.Severity{doctor.Fail}},
+		"the flag names its pod": {Switch{To: Kubelet, MayRestart: []string{"default/*"}}, crashing, []doctor.Severity{doctor.Warn}},
+	} {
+		p := &preparation{Switch: &tc.plan}
+		p.checkDeviceHolders([]kubeletstate.DeviceHolder{{Pod: "p", Container: "gpu"}}, tc.listed)
+		if !slices.EqualFunc(p.findings, tc.want, func(f doctor.Finding, want doctor.Severity) bool {
+			return f.Severity == want && strings.HasPrefix(f.Detail, "default/p: ")
+		}) {
+			t.Errorf("%s: it found %+v, want %v", name, p.findings, tc.want)
+		}
 	}
 }

@@ -173,7 +173,7 @@ func (p *preparation) toKubelet(ctx context.Context, last *Switch) error {
 	_, found := planStaticPods(manifests, seen.running, p.Kubelet.knownTo(version), p.MayRestart)
 	p.findings = append(p.findings, found...)
 	holders, devicesErr := kubeletstate.DeviceHolders(kubeletstate.DevicePluginDir)
-	p.checkDeviceHolders(holders, seen.running)
+	p.checkDeviceHolders(holders, seen.listed)
 	p.announceRemovals(holders, seen.listed)
 	p.announce(seen)
 	return errors.Join(err, devicesErr)

@@ -66,6 +66,16 @@ func (l listing) running() (running []Container) {
 	return running
 }
 
+// livePod returns the name of a pod that has a ready sandbox. One that has none has ended or gone.
+func (l listing) livePod(uid types.UID) (name string, live bool) {
+	for _, sandbox := range l.sandboxes {
+		if sandbox.GetState() == api.PodSandboxState_SANDBOX_READY && types.UID(sandbox.GetLabels()[podstate.LabelPodUID]) == uid {
+			return podName(sandbox.GetLabels()), true
+		}
+	}
+	return "", false
+}
+
 // container returns nil for an id that is not listed.
 func (l listing) container(id string) *api.Container {
 	at := slices.IndexFunc(l.containers, func(c *api.Container) bool { return c.GetId() == id })
