@@ -19,7 +19,8 @@ import (
 	"deckhand/agent/internal/runtime/cri"
 )
 
-// checkDeviceHolders refuses a pod that nothing can protect: a container of it holds a device and does not run.
+// checkDeviceHolders reports each pod that nothing can protect: a container of it holds a device and does not run.
+// On the way to Deckhand that is only a warning, since a kubelet starts only if the switch fails.
 func (p *preparation) checkDeviceHolders(holders []kubeletstate.DeviceHolder, listed listing) {
 	running := listed.running()
 	for _, holder := range holders {
@@ -27,11 +28,15 @@ func (p *preparation) checkDeviceHolders(holders []kubeletstate.DeviceHolder, li
 		if !live || slices.ContainsFunc(running, func(c Container) bool { return c.PodUID == holder.Pod && c.Name == holder.Container }) {
 			continue
 		}
-		severity, remedy := doctor.Fail, "To accept that, give --allow-restart="+pod
-		if matches(p.MayRestart, pod) {
-			severity, remedy = doctor.Warn, ""
+		risk := fmt.Sprintf("the kubelet may fail it as it starts, since its container %s has a device and is not running", holder.Container)
+		switch {
+		case p.To == Deckhand:
+			p.note(doctor.Warn, "pod", "", "%s: if the switch fails and returns, %s", pod, risk)
+		case matches(p.MayRestart, pod):
+			p.note(doctor.Warn, "pod", "", "%s: %s", pod, risk)
+		default:
+			p.note(doctor.Fail, "pod", "To accept that, give --allow-restart="+pod, "%s: %s", pod, risk)
 		}
-		p.note(severity, "pod", remedy, "%s: the kubelet may fail it as it starts, since its container %s has a device and is not running", pod, holder.Container)
 	}
 }
 

@@ -77,6 +77,7 @@ func TestAPodWhoseDeviceHolderDoesNotRun(t *testing.T) {
 		"another container runs": {back, listing{[]*api.Container{exited, containerOf("3", "p", "app", stateRunning)}, ready}, []doctor.Severity{doctor.Fail}},
 		"no container runs":      {back, crashing, []doctor.Severity{doctor.Fail}},
 		"in a second sandbox":    {back, listing{nil, slices.Concat(stopped, ready)}, []doctor.Severity{doctor.Fail}},
+		"on the way to Deckhand": {Switch{To: Deckhand}, crashing, []doctor.Severity{doctor.Warn}},
 		"the flag names its pod": {Switch{To: Kubelet, MayRestart: []string{"default/*"}}, crashing, []doctor.Severity{doctor.Warn}},
 	} {
 		p := &preparation{Switch: &tc.plan}

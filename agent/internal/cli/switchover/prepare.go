@@ -135,8 +135,10 @@ func (p *preparation) toDeckhand(ctx context.Context, u unit) error {
 	}
 	manifests, err := readManifests(ctx, cfg)
 	p.Kubelet.StaticPods = manifests.origins(seen.running)
+	holders, devicesErr := kubeletstate.DeviceHolders(kubeletstate.DevicePluginDir)
+	p.checkDeviceHolders(holders, seen.listed)
 	p.announce(seen)
-	return err
+	return errors.Join(err, devicesErr)
 }
 
 func (p *preparation) toKubelet(ctx context.Context, last *Switch) error {

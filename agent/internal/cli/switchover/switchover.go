@@ -164,11 +164,17 @@ func (m machine) act(ctx context.Context) error {
 	case Changing:
 		return m.change(ctx, m.To)
 	case Verifying:
-		return m.verify(ctx, m.To, m.Keep)
+		seen, err := m.verify(ctx, m.To, m.Keep)
+		if err == nil {
+			m.noteKept(seen)
+		}
+		return err
 	case Returning:
 		return m.change(ctx, m.To.other())
 	default:
-		return m.verify(ctx, m.To.other(), nil)
+		seen, err := m.verify(ctx, m.To.other(), nil) // A lost container does not fail a return: no agent is left to try.
+		m.noteLost(seen)
+		return err
 	}
 }
 
@@ -294,21 +300,22 @@ func (m machine) awaitQuiet(ctx context.Context, to Agent) (observation, error) 
 }
 
 // verify waits until one process of an agent has kept the node Ready, and the containers running, for settleTime.
-func (m machine) verify(ctx context.Context, agent Agent, keep []Container) error {
+// It returns its last observation, with a failure too.
+func (m machine) verify(ctx context.Context, agent Agent, keep []Container) (observation, error) {
 	deadline := time.Now().Add(m.Timeout)
 	var started, wellSince time.Time
 	for {
 		seen, err := m.host.Observe(ctx)
 		if err != nil {
-			return err
+			return seen, err
 		}
 		// After a reboot all containers are new, and an agent may fail until the runtime is up.
 		rebooted := seen.bootID != m.BootID
 		if lost := seen.lost(keep); len(lost) > 0 && !rebooted {
-			return failure{errors.New(strings.Join(lost, "; "))}
+			return seen, failure{errors.New(strings.Join(lost, "; "))}
 		}
 		if seen.crashing && !rebooted {
-			return failure{fmt.Errorf("%s keeps exiting", agent)}
+			return seen, failure{fmt.Errorf("%s keeps exiting", agent)}
 		}
 		problem := seen.problem(agent)
 		if problem == nil && !wellSince.IsZero() && !seen.started.Equal(started) {
@@ -316,28 +323,37 @@ func (m machine) verify(ctx context.Context, agent Agent, keep []Container) erro
 		}
 		switch {
 		case problem != nil && time.Now().After(deadline):
-			return failure{fmt.Errorf("after %v, %w", m.Timeout, problem)}
+			return seen, failure{fmt.Errorf("after %v, %w", m.Timeout, problem)}
 		case problem != nil:
 			wellSince = time.Time{}
 		case wellSince.IsZero():
 			started, wellSince = seen.started, time.Now()
 		case time.Since(wellSince) >= settleTime:
-			m.noteKept(seen, keep, rebooted)
-			return nil
+			return seen, nil
 		}
 		if !sleep.For(ctx, pollInterval) {
-			return ctx.Err()
+			return seen, ctx.Err()
 		}
 	}
 }
 
-func (m machine) noteKept(seen observation, keep []Container, rebooted bool) {
-	running := slices.DeleteFunc(slices.Clone(keep), func(c Container) bool { return !seen.runs(c.ID) })
+func (m machine) noteKept(seen observation) {
+	running := slices.DeleteFunc(slices.Clone(m.Keep), func(c Container) bool { return !seen.runs(c.ID) })
 	switch {
-	case len(keep) == 0:
-	case rebooted:
+	case len(m.Keep) == 0:
+	case seen.bootID != m.BootID:
 		m.Log = append(m.Log, "The machine has rebooted meanwhile, so its containers are new.")
 	default:
-		m.Log = append(m.Log, fmt.Sprintf("Containers that kept running: %d. Finished or deleted meanwhile: %d.", len(running), len(keep)-len(running)))
+		m.Log = append(m.Log, fmt.Sprintf("Containers that kept running: %d. Finished or deleted meanwhile: %d.", len(running), len(m.Keep)-len(running)))
+	}
+}
+
+// noteLost tells what a switch and its return have cost, unless a reboot has ended all containers anyway.
+func (m machine) noteLost(seen observation) {
+	if seen.bootID != m.BootID {
+		return
+	}
+	for _, loss := range seen.lost(m.Keep) {
+		m.Log = append(m.Log, fmt.Sprintf("Lost: %s.", loss))
 	}
 }

@@ -254,6 +254,30 @@ func TestASwitchEndsTheSameIfItDiesAtAnyStep(t *testing.T) {
 	}
 }
 
+func TestAReturnTellsWhatWasLost(t *testing.T) {
+	lost := []string{"Lost: container etcd of ns/etcd has stopped."}
+	for name, tc := range map[string]struct {
+		trouble func(*fakeHost)
+		want    []string
+	}{
+		"nothing":                      {func(*fakeHost) {}, nil},
+		"the kubelet ends a container": {func(h *fakeHost) { h.kills = Kubelet }, lost},
+		"and the return fails too":     {func(h *fakeHost) { h.kills, h.neverReady = Kubelet, Kubelet }, lost},
+		"a reboot ends it":             {func(h *fakeHost) { h.onStop = func() { h.boot++ } }, nil},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			h := scenario{to: Deckhand}.host(t)
+			h.crashes = Deckhand
+			tc.trouble(h)
+			s, _ := h.work()
+			got := slices.DeleteFunc(slices.Clone(s.Log), func(line string) bool { return !strings.HasPrefix(line, "Lost") })
+			if h.running != Kubelet || !slices.Equal(got, tc.want) {
+				t.Errorf("%s: it said %q, want %q", name, s.Log, tc.want)
+			}
+		})
+	}
+}
+
 func TestAWorkerThatIsAskedToStopLeavesAnAgentRunning(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		h := scenario{to: Deckhand}.host(t)
