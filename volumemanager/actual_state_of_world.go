@@ -112,6 +112,18 @@ func (a *actualStateOfWorld) mountsOf(p *desiredPod) []*mount { return slices.Cl
 
 func (a *actualStateOfWorld) hasMounts(p *desiredPod) bool { return len(a.podMounts[p]) > 0 }
 
+// releasedMounts returns the mounts that are being torn down, or wait their turn for that.
+func (a *actualStateOfWorld) releasedMounts() (refs []volume.Ref) {
+	for p, mounts := range a.podMounts {
+		for _, mt := range mounts {
+			if p.released {
+				refs = append(refs, mt.ref)
+			}
+		}
+	}
+	return refs
+}
+
 // mountAt returns the mount that has ref's path in the pod's folder, or nil.
 func (a *actualStateOfWorld) mountAt(p *desiredPod, ref volume.Ref) *mount {
 	for _, mt := range a.podMounts[p] {

@@ -164,7 +164,7 @@ func (m *Manager) unmountVolumeLocked(mt *mount) {
 	mt.retry.beginAttempt()
 	unpublish := func(ctx context.Context) error {
 		if mt.ref.Kind == volume.NFS {
-			return nfs.ForceIfDead(ctx, m.root, mt.ref, func() error { return m.tearDown(ctx, mt) })
+			return m.tearDownNFS(ctx, mt)
 		}
 		return m.tearDown(ctx, mt)
 	}
@@ -176,11 +176,15 @@ func (m *Manager) unmountVolumeLocked(mt *mount) {
 			return
 		}
 		mt.state = Uncertain
-		report := mt.retry.recordFailure(err, began)
-		if report && m.runningLocked() {
-			klog.FromContext(m.ctx).Info("Cannot unmount a volume yet", "podUID", mt.ref.Pod, "volume", mt.ref.Name, "cause", err)
-		}
+		m.recordUnmountFailureLocked(mt, err, began)
 	})
+}
+
+func (m *Manager) recordUnmountFailureLocked(mt *mount, err error, began time.Time) {
+	report := mt.retry.recordFailure(err, began)
+	if report && m.runningLocked() {
+		klog.FromContext(m.ctx).Info("Cannot unmount a volume yet", "podUID", mt.ref.Pod, "volume", mt.ref.Name, "cause", err)
+	}
 }
 
 // tearDown removes a mount's subPaths, and then the mount.
@@ -195,6 +199,26 @@ func (m *Manager) tearDown(ctx context.Context, mt *mount) error {
 		return plugin.Unpublish(ctx, mt.ref)
 	}
 	return m.tearDownUnsupported(mt.ref)
+}
+
+// tearDownNFS is [Manager.tearDown] for a mount whose server may be dead.
+func (m *Manager) tearDownNFS(ctx context.Context, mt *mount) error {
+	began := time.Now()
+	return nfs.Teardown{
+		Root: m.root, Ref: mt.ref,
+		Unmount: func() error { return m.tearDown(ctx, mt) },
+		Released: func() []volume.Ref {
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			return m.actual.releasedMounts()
+		},
+		Waiting: func(cause error) {
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			m.recordUnmountFailureLocked(mt, cause, began)
+			mt.pod.changed.Fire()
+		},
+	}.Run(ctx)
 }
 
 // tearDownUnsupported removes a volume that a kubelet set up, of a kind that has

@@ -22,18 +22,24 @@ func nfsMounts(t *testing.T) int {
 }
 
 func TestNFS(t *testing.T) {
-	shell(t, `mkdir -p /srv/export/part
+	shell(t, `mkdir -p /srv/export/part /srv/alone
 		echo '/srv/export 10.77.0.1(rw,no_root_squash,no_subtree_check)' >/etc/exports
+		echo '/srv/alone 10.77.0.1(rw,no_root_squash,no_subtree_check,fsid=7)' >>/etc/exports # To the client, another file system.
 		systemctl restart nfs-server`)
 	g := startPlain(t, "")
 	add := func(name, ofVolume, ofMount string) {
 		addStatic(t, name, "volumes: [{name: data, nfs: {server: 10.77.0.1, path: /srv/export, "+ofVolume+"}}]",
 			"volumeMounts: [{name: data, mountPath: /data, "+ofMount+"}]")
 	}
-	gone := func(t *testing.T, name string) {
-		uid := string(g.pod(t, name).UID)
+	remove := func(t *testing.T, name string) (uid string) {
+		uid = string(g.pod(t, name).UID)
 		g.remove(t, name)
-		awaitOutput(t, "ls /var/lib/kubelet/pods | grep -q "+uid+" || echo gone", "gone")
+		return uid
+	}
+	awaitGone := func(t *testing.T, uids ...string) {
+		for _, uid := range uids {
+			awaitOutput(t, "ls /var/lib/kubelet/pods | grep -q "+uid+" || echo gone", "gone")
+		}
 	}
 	step(t, "pods share an export", func(t *testing.T) {
 		add("writer", "", "")
@@ -43,6 +49,10 @@ func TestNFS(t *testing.T) {
 		g.expectInside(t, "reader", "cat /data/part/file", "stored")
 		g.expectInside(t, "reader", "touch /data/other", "Read-only file system")
 		g.expectInside(t, "part", "cat /data/file", "stored")
+		for _, name := range []string{"left", "right"} {
+			addStatic(t, name, "volumes: [{name: data, nfs: {server: 10.77.0.1, path: /srv/alone}}]", "volumeMounts: [{name: data, mountPath: /data}]")
+			g.expectInside(t, name, "ls /data && echo listed", "listed")
+		}
 	})
 	before := g.containers(t)
 	step(t, "without the server, the agent answers, restarts and runs other pods", func(t *testing.T) {
@@ -58,19 +68,25 @@ func TestNFS(t *testing.T) {
 		}
 		t.Log(awaitOutput(t, "deckhand why late", `"data"`))
 	})
-	step(t, "without the server, pods can be removed", func(t *testing.T) {
-		gone(t, "reader")
-		gone(t, "part")
+	step(t, "without the server, all pods of an export can be removed", func(t *testing.T) {
+		awaitGone(t, remove(t, "left"), remove(t, "right"))
+	})
+	var leaving []string
+	step(t, "without the server, a pod is removed beside one that writes", func(t *testing.T) {
+		g.expectInside(t, "writer", "(echo kept >/data/in-flight) </dev/null >/dev/null 2>&1 & echo begun", "begun")
+		leaving = []string{remove(t, "reader"), remove(t, "part")}
+		time.Sleep(2 * time.Minute) // Long enough for an unmount to be forced, which would fail the write.
 	})
 	step(t, "with the server back, all goes on and nothing is lost", func(t *testing.T) {
 		shell(t, restoreServer)
+		awaitGone(t, leaving...)
+		awaitOutput(t, "cat /srv/export/in-flight", "kept")
 		g.expectInside(t, "writer", "cat /data/part/file", "stored")
 		g.expectInside(t, "late", "cat /data/part/file", "stored")
 		if g.containers(t)["writer"] != before["writer"] {
 			t.Error("writer was restarted")
 		}
-		gone(t, "writer")
-		gone(t, "late")
+		awaitGone(t, remove(t, "writer"), remove(t, "late"))
 		if left, text := nfsMounts(t), shell(t, "cat /srv/export/part/file"); left != 0 || text != "stored" {
 			t.Errorf("%d mounts are left, and the file holds %q", left, text)
 		}

@@ -3,8 +3,12 @@ package nfs
 import (
 	"context"
 	"errors"
+	"fmt"
+	"maps"
+	"slices"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
@@ -17,22 +21,32 @@ const forceAfter = time.Minute
 
 var errForced = errors.New("the NFS server did not answer, so the unmount was forced")
 
-// ForceIfDead runs tearDown, which unmounts a volume and its subPaths, and forces those
-// unmounts if the server does not answer for a minute. Forcing fails the requests in
-// flight on every mount of the export, so a volume that is only busy is never forced.
-// After an error the caller tries again.
-func ForceIfDead(ctx context.Context, root volume.Root, ref volume.Ref, tearDown func() error) error {
-	return forceIfDead(ctx, forceAfter, root, ref, tearDown)
+// A Teardown is the removal of one pod's NFS volume.
+type Teardown struct {
+	Root volume.Root
+	Ref  volume.Ref
+	// Unmount unmounts the volume and its subPaths.
+	Unmount func() error
+	// Released returns the mounts of all pods whose containers are gone for good.
+	Released func() []volume.Ref
+	// Waiting is told why an unmount that hangs is not forced.
+	Waiting func(cause error)
 }
 
-func forceIfDead(ctx context.Context, timeout time.Duration, root volume.Root, ref volume.Ref, tearDown func() error) error {
+// Run unmounts the volume, and forces that if the server does not answer for a minute.
+// Forcing fails the requests in flight on every mount of the export. So a volume that is
+// only busy is never forced, and neither is one whose export is mounted for anything but
+// released pods: that waits for the server. After an error the caller tries again.
+func (t Teardown) Run(ctx context.Context) error { return t.run(ctx, forceAfter) }
+
+func (t Teardown) run(ctx context.Context, timeout time.Duration) error {
 	done := make(chan error, 1)
 	go func() {
-		err := tearDown()
+		err := t.Unmount()
 		if errors.Is(err, unix.EBUSY) {
 			// The mount may be busy with a request that waits for a dead server. In that
 			// case this call hangs too, and the timeout below applies.
-			_ = unix.Statfs(root.Mount(ref), new(unix.Statfs_t))
+			_ = unix.Statfs(t.Root.Mount(t.Ref), new(unix.Statfs_t))
 		}
 		done <- err
 	}()
@@ -48,14 +62,40 @@ func forceIfDead(ctx context.Context, timeout time.Duration, root volume.Root, r
 		if err != nil {
 			continue
 		}
-		left := append(table.Within(root.SubPaths(ref)), table.Within(root.Mount(ref))...)
+		left := t.mountsOf(table, t.Ref)
 		if len(left) == 0 { // The kernel has detached it, and goes on waiting for the server by itself.
 			return errForced
 		}
-		klog.FromContext(ctx).Info("Forcing the unmount of an NFS volume whose server does not answer", "podUID", ref.Pod, "volume", ref.Name)
+		if point := t.usedAt(table, left); point != "" {
+			t.Waiting(fmt.Errorf("the NFS server does not answer, and forcing the unmount would fail I/O at %s; "+
+				"restore the server, or remove what uses that mount", point))
+			continue
+		}
+		klog.FromContext(ctx).Info("Forcing the unmount of an NFS volume whose server does not answer", "podUID", t.Ref.Pod, "volume", t.Ref.Name)
 		for _, mount := range left {
 			// It aborts the requests even if it then fails as busy.
 			_ = unix.Unmount(mount.Mountpoint, unix.MNT_FORCE|unix.UMOUNT_NOFOLLOW)
 		}
 	}
+}
+
+func (t Teardown) mountsOf(table mounts.Table, ref volume.Ref) []*mountinfo.Info {
+	return append(table.Within(t.Root.SubPaths(ref)), table.Within(t.Root.Mount(ref))...)
+}
+
+// usedAt returns a mount point that shares a file system with one of own and is not being
+// torn down, or "". The kernel aborts requests by superblock, which the device number names.
+func (t Teardown) usedAt(table mounts.Table, own []*mountinfo.Info) string {
+	leaving := slices.Clone(own)
+	for _, ref := range t.Released() {
+		leaving = append(leaving, t.mountsOf(table, ref)...)
+	}
+	for _, point := range slices.Sorted(maps.Keys(table)) {
+		other := table[point]
+		shares := slices.ContainsFunc(own, func(m *mountinfo.Info) bool { return m.Major == other.Major && m.Minor == other.Minor })
+		if shares && !slices.Contains(leaving, other) {
+			return point
+		}
+	}
+	return ""
 }
