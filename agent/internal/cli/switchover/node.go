@@ -59,6 +59,9 @@ func (n *node) observe(ctx context.Context, seen *observation, keep []Container)
 		seen.err = fmt.Errorf("the API server does not answer: %w", err)
 	}
 	seen.pods = wantedPods(pods)
+	if n.cfg.Standalone() {
+		pods = n.staticPods(ctx)
+	}
 	checkpoints := checkpoint.Store{Dir: record.Path(n.cfg.RootDir, "pods")}
 	for _, c := range running {
 		_, wanted := seen.pods[c.PodUID]
@@ -71,6 +74,15 @@ func (n *node) observe(ctx context.Context, seen *observation, keep []Container)
 		c.unsteady = c.unsteady || stopping || endsWithPod
 		seen.running = append(seen.running, c)
 	}
+}
+
+// staticPods stands in for the mirror pods on a node that has no cluster.
+func (n *node) staticPods(ctx context.Context) (pods []*v1.Pod) {
+	all, _ := readManifests(ctx, n.cfg) // Prepare reports a folder that cannot be read. With no manifest, no container may finish.
+	for _, pod := range all.Pods {
+		pods = append(pods, pod.Pod)
+	}
+	return pods
 }
 
 // lifetime reports whether a container is meant to exit, and whether it is a sidecar that is stopped when its pod finishes.

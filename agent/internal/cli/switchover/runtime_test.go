@@ -3,6 +3,7 @@ package switchover
 import (
 	"context"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -85,5 +86,25 @@ func TestCrashLoopsAndKillsAreSeen(t *testing.T) {
 	want := []Container{{ID: "again", Name: "c", Pod: "default/a", PodUID: "a", unsteady: true}, {ID: "steady", Name: "c", Pod: "default/b", PodUID: "b"}}
 	if seen.err != nil || !slices.Equal(seen.running, want) || !slices.Equal(seen.killed, []string{"killed"}) {
 		t.Errorf("it saw %+v running and %q killed: %v", seen.running, seen.killed, seen.err)
+	}
+}
+
+func TestAnInitContainerMayFinishWithNoCluster(t *testing.T) {
+	const pod = "web-node1"
+	runtime := &fakeRuntime{listing: listing{containers: []*api.Container{containerOf("app", pod, "app", stateRunning), containerOf("init", pod, "init", stateRunning)}}}
+	n := runtime.standalone(t)
+	text := "apiVersion: v1\nkind: Pod\nmetadata: {name: web}\nspec: {initContainers: [{name: init, image: i}], containers: [{name: app, image: i}]}\n"
+	if err := os.WriteFile(filepath.Join(n.cfg.StaticPodPath, "web.yaml"), []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	var before, after observation
+	n.observe(t.Context(), &before, nil)
+	keep := before.toKeep(nil)
+
+	ended := &fakeRuntime{listing: listing{containers: []*api.Container{containerOf("app", pod, "app", stateExited), containerOf("init", pod, "init", stateExited)}}}
+	n.cfg.ContainerRuntimeEndpoint = ended.serve(t)
+	n.observe(t.Context(), &after, keep)
+	if got := after.lost(keep); len(keep) != 2 || !slices.Equal(got, []string{"container app of default/web-node1 has stopped"}) {
+		t.Errorf("of %+v, it counts as lost %q", keep, got)
 	}
 }
