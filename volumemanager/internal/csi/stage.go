@@ -119,11 +119,8 @@ func (p *Plugin) ensureUnused(ctx context.Context, ref volume.Ref) error {
 // checkNotMountedElsewhere fails while a mount, such as a backup tool's, shows the staged volume.
 func (p *Plugin) checkNotMountedElsewhere(ref volume.Ref, table mounts.Table) error {
 	path := p.stagingPath(ref)
-	// If the root folder is a bind mount, the mount table lists the staging mount a second
-	// time, under the bind mount's source. That entry has the same path below the root.
-	belowRoot := strings.TrimPrefix(path, p.Root.Join())
 	for _, point := range table.References(path) {
-		if !strings.HasSuffix(point, belowRoot) && !belongsToAnother(point, ref) {
+		if !strings.HasSuffix(point, p.Root.Below(path)) && !belongsToAnother(point, ref) {
 			return fmt.Errorf("the volume is still mounted at %s; unmount that, so that it can be unstaged", point)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/moby/sys/mountinfo"
@@ -86,16 +87,24 @@ func (t Teardown) mountsOf(table mounts.Table, ref volume.Ref) []*mountinfo.Info
 // usedAt returns a mount point that shares a file system with one of own and is not being
 // torn down, or "". The kernel aborts requests by superblock, which the device number names.
 func (t Teardown) usedAt(table mounts.Table, own []*mountinfo.Info) string {
-	leaving := slices.Clone(own)
-	for _, ref := range t.Released() {
-		leaving = append(leaving, t.mountsOf(table, ref)...)
+	leaving := append([]volume.Ref{t.Ref}, t.Released()...)
+	var direct []*mountinfo.Info
+	for _, ref := range leaving {
+		direct = append(direct, t.mountsOf(table, ref)...)
 	}
 	for _, point := range slices.Sorted(maps.Keys(table)) {
 		other := table[point]
 		shares := slices.ContainsFunc(own, func(m *mountinfo.Info) bool { return m.Major == other.Major && m.Minor == other.Minor })
-		if shares && !slices.Contains(leaving, other) {
+		if shares && !slices.Contains(direct, other) && !t.mirrors(point, leaving) {
 			return point
 		}
 	}
 	return ""
+}
+
+// mirrors reports whether point is the second entry of a mount of refs; see [volume.Root.Below].
+func (t Teardown) mirrors(point string, refs []volume.Ref) bool {
+	return slices.ContainsFunc(refs, func(ref volume.Ref) bool {
+		return strings.HasSuffix(point, t.Root.Below(t.Root.Mount(ref))) || strings.Contains(point, t.Root.Below(t.Root.SubPaths(ref))+"/")
+	})
 }

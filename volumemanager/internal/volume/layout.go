@@ -23,6 +23,11 @@ type Root string
 // Join returns a path below the root.
 func (r Root) Join(names ...string) string { return filepath.Join(string(r), filepath.Join(names...)) }
 
+// Below returns the part of a path that follows the root. If the root is a bind mount, the
+// mount table lists each mount in it a second time, under the bind mount's source. Both
+// entries end in that part.
+func (r Root) Below(path string) string { return strings.TrimPrefix(path, r.Join()) }
+
 // Pod returns a path below a pod's folder.
 func (r Root) Pod(uid types.UID, names ...string) string {
 	return r.Join("pods", string(uid), filepath.Join(names...))
