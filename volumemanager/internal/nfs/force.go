@@ -3,7 +3,6 @@ package nfs
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -21,6 +20,11 @@ import (
 const forceAfter = time.Minute
 
 var errForced = errors.New("the NFS server did not answer, so the unmount was forced")
+
+// errShared reaches the pod's events, so it does not name the other mount, which may be
+// that of a pod in another namespace.
+var errShared = errors.New("the NFS server does not answer, and forcing the unmount would fail I/O on another mount of the export; " +
+	"restore the server, or remove what uses that mount, which the agent's log names")
 
 // A Teardown is the removal of one pod's NFS volume.
 type Teardown struct {
@@ -51,6 +55,7 @@ func (t Teardown) run(ctx context.Context, timeout time.Duration) error {
 		}
 		done <- err
 	}()
+	var logged string
 	for {
 		select {
 		case err := <-done:
@@ -68,8 +73,11 @@ func (t Teardown) run(ctx context.Context, timeout time.Duration) error {
 			return errForced
 		}
 		if point := t.usedAt(table, left); point != "" {
-			t.Waiting(fmt.Errorf("the NFS server does not answer, and forcing the unmount would fail I/O at %s; "+
-				"restore the server, or remove what uses that mount", point))
+			if point != logged {
+				logged = point
+				klog.FromContext(ctx).Info("Not forcing the unmount of an NFS volume, since its export has another mount", "podUID", t.Ref.Pod, "volume", t.Ref.Name, "path", point)
+			}
+			t.Waiting(errShared)
 			continue
 		}
 		klog.FromContext(ctx).Info("Forcing the unmount of an NFS volume whose server does not answer", "podUID", t.Ref.Pod, "volume", t.Ref.Name)

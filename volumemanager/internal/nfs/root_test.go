@@ -57,7 +57,7 @@ func TestADeadMountIsForcedOnlyOnceNoRunningPodSharesIt(t *testing.T) {
 	err = Teardown{Root: p.Root, Ref: ref, Unmount: tearDown,
 		Released: func() []volume.Ref { return released },
 		Waiting: func(cause error) {
-			if !strings.Contains(cause.Error(), shared) || len(aborted) > 0 {
+			if !errors.Is(cause, errShared) || strings.Contains(cause.Error(), shared) || len(aborted) > 0 {
 				t.Errorf("%d requests are aborted, and it waits because: %v", len(aborted), cause)
 			}
 			waits++
