@@ -46,7 +46,7 @@ type monitor struct {
 
 	lastCrossed  time.Time
 	victim       *victim            // the last evicted pod, until what it held is free
-	overdue      map[types.UID]bool // victims of this shortage that are no longer waited for
+	overdue      map[types.UID]bool // victims that are no longer waited for; see forgetOverdue
 	holdUntil    time.Time          // no pod is evicted before this
 	notifiers    map[Signal]notifier
 	loggedErrors map[string]string // the text of each error as last logged

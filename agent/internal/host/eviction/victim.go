@@ -2,6 +2,7 @@ package eviction
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -44,10 +45,25 @@ func cleaningUp(s *podstate.Snapshot) bool {
 }
 
 // mayYetFree reports whether the stop of a pod that was evicted earlier may still bring
-// relief. Memory and PIDs are free once its containers have ended, although the pod
-// stays Stopping for as long as its network plugin or DRA driver is down.
+// relief. The memory and PIDs of its processes are free once its containers have ended,
+// although the pod stays Stopping for as long as its network plugin or DRA driver is down.
 func (m *monitor) mayYetFree(s *podstate.Snapshot) bool {
 	return s.Stage < podstate.Stopped && (m.condition == v1.NodeDiskPressure || s.Observed.AnyAlive())
+}
+
+// holdsOnlyTmpfs reports whether a stopping pod has no live container, but a memory-backed
+// emptyDir whose unmount may relieve this monitor. Such a pod is waited for once, and
+// never counts as stuck.
+func (m *monitor) holdsOnlyTmpfs(s *podstate.Snapshot) bool {
+	return m.condition == v1.NodeMemoryPressure && s.Stage == podstate.Stopping && !s.Observed.AnyAlive() &&
+		slices.ContainsFunc(s.Pod.Spec.Volumes, func(v v1.Volume) bool { return v.EmptyDir != nil && v.EmptyDir.Medium == v1.StorageMediumMemory })
+}
+
+// forgetOverdue gives overdue victims a new wait in the next shortage, except those that hold only a tmpfs.
+func (m *monitor) forgetOverdue() {
+	maps.DeleteFunc(m.overdue, func(uid types.UID, _ bool) bool {
+		return !slices.ContainsFunc(m.Pods.AllSnapshots(), func(s *podstate.Snapshot) bool { return s.Pod.UID == uid && m.holdsOnlyTmpfs(s) })
+	})
 }
 
 // followVictim forgets the last victim once it has had its effect, or the time
@@ -57,7 +73,7 @@ func (m *monitor) followVictim(ctx context.Context, t *threshold) {
 		// A level that could not be read does not end the shortage.
 		if m.victim == nil || m.victim.threshold.level.Capacity > 0 {
 			m.victim = nil
-			clear(m.overdue)
+			m.forgetOverdue()
 		}
 		return
 	}
@@ -92,6 +108,10 @@ func (m *monitor) adoptVictim(pods []*podstate.Snapshot, t *threshold) {
 		end := s.Checkpoint.Termination
 		if end == nil || end.Cause != podstate.Disrupted || end.Reason != podstate.Evicted || m.overdue[s.Pod.UID] {
 			continue
+		}
+		if m.holdsOnlyTmpfs(s) {
+			m.victim = newVictim(s.Pod.UID, time.Now(), t, 0) // It needs no more of its grace period.
+			return
 		}
 		if s.Stage == podstate.Stopping && m.mayYetFree(s) || m.condition == v1.NodeDiskPressure && cleaningUp(s) {
 			m.victim = newVictim(s.Pod.UID, end.Deadline, t, 0)

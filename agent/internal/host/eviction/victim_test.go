@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"deckhand/agent/internal/podstate"
@@ -82,6 +83,28 @@ func TestEarlierVictimsDelayAnEvictionOnlyWhileTheyHaveALiveContainer(t *testing
 			})
 		}
 	}
+}
+
+func TestEarlierVictimsWithAMemoryBackedVolumeAreWaitedForOnce(t *testing.T) {
+	run(t, hardMemory, func(t *testing.T, n *node) {
+		n.do(func() { n.stuck = true })
+		for _, name := range []string{"a", "b"} {
+			n.add(name, Usage{}, func(p *v1.Pod) {
+				p.Spec.Volumes = []v1.Volume{{VolumeSource: v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{Medium: v1.StorageMediumMemory}}}}
+			})
+			n.Terminate(types.UID(name), podstate.Termination{Cause: podstate.Disrupted, Reason: podstate.Evicted, Deadline: time.Now()})
+		}
+		n.add("leak", Usage{Total: 2 << 30})
+		n.set(Memory, 1)
+		n.after(t, 55*time.Second, "a", "b")
+		n.after(t, time.Minute, "a", "b", "leak")
+
+		n.set(Memory, capacity)
+		n.after(t, time.Hour, "a", "b", "leak")
+		n.add("next", Usage{Total: 2 << 30})
+		n.set(Memory, 1)
+		n.after(t, 11*time.Second, "a", "b", "leak", "next")
+	})
 }
 
 func TestVictimsWithNoLiveContainerGetTheirTeardownButDoNotPauseEvictions(t *testing.T) {
