@@ -18,6 +18,8 @@ overrides:
   rpm:
     depends: [deckhand, (kubernetes-cni or containernetworking-plugins)]
     provides: ["kubelet = ${KUBERNETES}"]
+    scripts:
+      preinstall: hooks/replacing-kubelet
 contents:
 - {src: deckhand, dst: /usr/bin/kubelet, type: symlink}
 - {src: kubelet.service, dst: /usr/lib/systemd/system/kubelet.service}
