@@ -55,11 +55,16 @@ func earlierContainers(holders []kubeletstate.DeviceHolder, all []*api.Container
 	return earlier
 }
 
-// announceRemovals says what [removeEarlierContainers] will do.
+// announceRemovals says what [removeEarlierContainers] will do. On the way to Deckhand, only a return does it.
 func (p *preparation) announceRemovals(holders []kubeletstate.DeviceHolder, listed listing) {
+	condition := ""
+	if p.To == Deckhand {
+		condition = "if the switch fails and returns, "
+	}
 	for _, c := range earlierContainers(holders, listed.containers) {
 		p.note(doctor.Warn, "pod", "Its Last State and kubectl logs --previous go with it. Its log file stays.",
-			"%s: to keep the kubelet from failing it, an exited instance of its container %s will be removed", podName(c.GetLabels()), c.GetMetadata().GetName())
+			"%s: %san exited instance of its container %s will be removed, to keep the kubelet from failing the pod",
+			podName(c.GetLabels()), condition, c.GetMetadata().GetName())
 	}
 }
 

@@ -42,11 +42,13 @@ func TestOnlyExitedNamesakesOfARunningDeviceHolderAreRemoved(t *testing.T) {
 }
 
 func TestARemovalIsAnnounced(t *testing.T) {
-	var p preparation
-	p.announceRemovals([]kubeletstate.DeviceHolder{{Pod: gpuPod, Container: "c"}}, listing{containers: restartedContainers()})
-	want := "default/" + gpuPod + ": to keep the kubelet from failing it, an exited instance of its container c will be removed"
-	if len(p.findings) != 1 || p.findings[0].Severity != doctor.Warn || p.findings[0].Detail != want {
-		t.Errorf("it found %+v", p.findings)
+	for to, condition := range map[Agent]string{Kubelet: "", Deckhand: "if the switch fails and returns, "} {
+		p := preparation{Switch: &Switch{To: to}}
+		p.announceRemovals([]kubeletstate.DeviceHolder{{Pod: gpuPod, Container: "c"}}, listing{containers: restartedContainers()})
+		want := "default/" + gpuPod + ": " + condition + "an exited instance of its container c will be removed, to keep the kubelet from failing the pod"
+		if len(p.findings) != 1 || p.findings[0].Severity != doctor.Warn || p.findings[0].Detail != want {
+			t.Errorf("on the way to %s it found %+v", to, p.findings)
+		}
 	}
 }
 

@@ -137,6 +137,7 @@ func (p *preparation) toDeckhand(ctx context.Context, u unit) error {
 	p.Kubelet.StaticPods = manifests.origins(seen.running)
 	holders, devicesErr := kubeletstate.DeviceHolders(kubeletstate.DevicePluginDir)
 	p.checkDeviceHolders(holders, seen.listed)
+	p.announceRemovals(holders, seen.listed)
 	p.announce(seen)
 	return errors.Join(err, devicesErr)
 }
