@@ -87,9 +87,14 @@ func ReadPulls(rootDir string) (contents pullrecords.Contents, _ error) {
 func DropPullIntents(rootDir string) error { return rmtree.Remove(pullsDir(rootDir, "pulling")) }
 
 // WritePulls adds Deckhand's records to the kubelet's, which would otherwise take
-// the images for preloaded ones and give them to every pod.
+// the images for preloaded ones and give them to every pod. The records of images that
+// were preloaded are left out: the kubelet's format cannot say so, and both the kubelet
+// and the agent's next start would take those images for pulled ones.
 func WritePulls(rootDir string, contents pullrecords.Contents) (err error) {
 	for _, record := range contents.Records {
+		if record.Preloaded {
+			continue
+		}
 		path := pullsPath(rootDir, "pulled", record.Image)
 		theirs, _ := readJSON[kubeletv1beta1.ImagePulledRecord](path) // One that is missing or damaged is replaced.
 		theirs.TypeMeta = metav1.TypeMeta{APIVersion: pullsVersion, Kind: "ImagePulledRecord"}

@@ -18,6 +18,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 
+	"deckhand/agent/internal/kubeletstate"
 	"deckhand/agent/internal/runtime/pullrecords"
 )
 
@@ -43,7 +44,8 @@ func newVerifyingNode(t *testing.T, policy kubeletv1beta1.ImagePullCredentialsVe
 
 func (g *verifyingNode) restart(policy kubeletv1beta1.ImagePullCredentialsVerificationPolicy, allowlist ...string) {
 	verifier := &Verifier{Policy: policy, Allowlist: allowlist, Records: pullrecords.NewStore(g.dir, "boot"), Service: g}
-	if err := verifier.Start(g.t.Context(), pullrecords.Contents{}); err != nil {
+	inherited, err := kubeletstate.ReadPulls(g.dir)
+	if err := errors.Join(err, verifier.Start(g.t.Context(), inherited)); err != nil {
 		g.t.Fatal(err)
 	}
 	g.Manager = New(Options{Service: g, Events: g, Credentials: &Credentials{Secrets: g, Events: g}, Verifier: verifier, Pulled: func() {}})
@@ -185,6 +187,23 @@ func TestAnExemptImageStaysSoWhenItIsPulledUnderAnotherName(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAPreloadedImageStaysSoAcrossAHandback(t *testing.T) {
+	const policy = kubeletv1beta1.NeverVerifyAllowlistedImages
+	g := newVerifyingNode(t, policy)
+	g.restart(policy, "preloaded", "private")
+	g.expect("pulled", request("a", "mirror/preloaded", "own"))
+	g.expect("pulled", request("a", "private", "own"))
+	store := pullrecords.NewStore(g.dir, "boot")
+	if err := errors.Join(store.Load(t.Context()), kubeletstate.WritePulls(g.dir, store.Contents())); err != nil {
+		t.Fatal(err)
+	}
+	g.restart(policy, "preloaded", "private")
+	g.expect("served", with(v1.PullNever, request("b", "preloaded")))
+	g.expect("served", request("a", "mirror/preloaded", "own"))
+	g.expect("refused", with(v1.PullNever, request("b", "mirror/preloaded")))
+	g.expect("refused", with(v1.PullNever, request("b", "private")))
 }
 
 func TestAPulledImageNeverPassesForAPreloadedOne(t *testing.T) {

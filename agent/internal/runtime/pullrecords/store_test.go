@@ -37,6 +37,23 @@ func TestReadsTheFirstFormat(t *testing.T) {
 	}
 }
 
+func TestReadsWhichImagesWerePreloaded(t *testing.T) {
+	dir := t.TempDir()
+	if err := os.CopyFS(dir, os.DirFS("testdata/v1-preloaded")); err != nil {
+		t.Fatal(err)
+	}
+	store := NewStore(dir, "later")
+	if err := store.Load(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	if pulled, _ := store.Lookup("sha256:01"); pulled || !store.Allows("sha256:01", "registry.test/app", Credential{}) {
+		t.Errorf("records: %+v", store.Contents().Records)
+	}
+	if got := store.Contents().Intents; len(got) != 1 || !got[0].WasPreloaded("sha256:02") || got[0].WasPreloaded("sha256:03") {
+		t.Errorf("intents: %+v", got)
+	}
+}
+
 func TestTheOldestOwnerIsDropped(t *testing.T) {
 	var access Access
 	for i := range maxOwners + 1 {
