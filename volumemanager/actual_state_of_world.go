@@ -76,7 +76,8 @@ type mount struct {
 	// usable means that containers may start with it. That stays true after a
 	// failed refresh, and is true for a mount that was found intact on disk.
 	usable bool
-	// foundReadOnly is [volume.Reconstructed.ReadOnly]; see [mount.pluginSpec].
+	// foundReadOnly is [volume.Reconstructed.ReadOnly] or [volume.PublishResult.FoundReadOnly];
+	// see [mount.pluginSpec].
 	foundReadOnly bool
 
 	// podLabel is the SELinux label that context= could give the pod. wantedContext is

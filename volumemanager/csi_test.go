@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -350,6 +351,33 @@ func TestARunningPodKeepsHowAReadOnlyPersistentVolumeWasPublished(t *testing.T) 
 					t.Errorf("readonly=%t, containers get %+v, and the volume is %+v", d.readOnly, location, got)
 				}
 			})
+		})
+	}
+}
+
+func TestARunningPodKeepsARawDeviceThatTheDriverHasPublishedReadOnly(t *testing.T) {
+	for _, readOnly := range []bool{true, false} {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t)
+			w.script(t, nil).published = &readOnly
+			claim, pv := w.bind("v", driverName, v1.ReadWriteOnce)
+			claim.Spec.VolumeMode, pv.Spec.VolumeMode = new(v1.PersistentVolumeBlock), new(v1.PersistentVolumeBlock)
+			pv.Spec.CSI.ReadOnly = true
+			m, _ := w.start()
+			link := m.root.Mount(volume.Ref{Pod: "p", Kind: volume.CSI, Name: pv.Name, Block: true})
+			must(t, os.MkdirAll(filepath.Dir(link), 0o700))
+			must(t, os.Symlink(m.root.Join("plugins/kubernetes.io/csi/volumeDevices/publish", pv.Name, "p"), link))
+			pod := podWith("p", claimVolume("v"))
+			pod.Spec.Containers[0].VolumeMounts = nil
+			pod.Spec.Containers[0].VolumeDevices = []v1.VolumeDevice{{Name: "v", DevicePath: "/dev/v"}}
+
+			// This driver makes no device, so the mapping that follows its answer fails.
+			wantError(t, m.WaitMounted(within(t, time.Minute), pod, nil), "no such file")
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			if got := m.plugins[volume.CSI].Locate(m.desired.pods["p"].volumes["v"].mount.pluginSpec()); got.ReadOnly != readOnly {
+				t.Errorf("published with readonly=%t, containers get %+v", readOnly, got)
+			}
 		})
 	}
 }

@@ -130,6 +130,7 @@ func (m *Manager) mountVolumeLocked(mt *mount) {
 		return err
 	}
 	m.startOperationLocked(mt.volume, "mounting", "volume_mount", publish, func(err error, began time.Time) {
+		mt.foundReadOnly = mt.foundReadOnly || result.FoundReadOnly
 		if err == nil && mayNeedFSGroup && result.NeedsFSGroup {
 			m.applyFSGroupLocked(mt, plugin.Locate(spec).Path)
 			return

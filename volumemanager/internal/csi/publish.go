@@ -52,15 +52,18 @@ func (p *Plugin) Publish(ctx context.Context, spec *volume.Spec, refresh bool) (
 	if err := p.checkMode(spec); err != nil {
 		return volume.PublishResult{}, volume.NoEffect(err)
 	}
+	result := volume.PublishResult{NeedsFSGroup: needsFSGroup(spec, s)}
 	if publish {
-		err = p.publish(call, s, spec)
+		var readOnly bool
+		readOnly, err = p.publish(call, s, spec)
+		result.FoundReadOnly = spec.Ref.Block && readOnly && !spec.ReadOnly
 	}
 	if err == nil && grown {
 		call, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()
 		err = p.expand(call, s, spec)
 	}
-	return volume.PublishResult{NeedsFSGroup: needsFSGroup(spec, s)}, err
+	return result, err
 }
 
 // checkMode refuses a volume whose lifecycle mode the driver does not declare. Above
@@ -93,26 +96,27 @@ func (p *Plugin) stagingPathToSend(ref volume.Ref, s *session) string {
 	return p.stagingPath(ref)
 }
 
-func (p *Plugin) publish(ctx context.Context, s *session, spec *volume.Spec) (err error) {
+// publish returns the readonly field of the call that the driver accepted.
+func (p *Plugin) publish(ctx context.Context, s *session, spec *volume.Spec) (readOnly bool, err error) {
 	ref := spec.Ref
 	request := &csipb.NodePublishVolumeRequest{VolumeId: ref.Handle, StagingTargetPath: p.stagingPathToSend(ref, s),
 		TargetPath: p.targetPath(ref), VolumeCapability: p.capability(spec, s), Readonly: spec.ReadOnly}
 	request.PublishContext, err = p.publishContext(ctx, spec)
 	if err != nil {
-		return volume.NoEffect(err)
+		return false, volume.NoEffect(err)
 	}
 	request.Secrets, err = p.secrets(ctx, source(spec).NodePublishSecretRef)
 	if err != nil {
-		return volume.NoEffect(err)
+		return false, volume.NoEffect(err)
 	}
 	request.VolumeContext, err = p.volumeContext(ctx, spec)
 	if err != nil {
-		return volume.NoEffect(err)
+		return false, volume.NoEffect(err)
 	}
 	moveTokensToSecrets(spec, request)
 	created, err := p.recordTarget(spec)
 	if err != nil {
-		return err
+		return false, err
 	}
 	_, err = s.NodePublishVolume(ctx, request)
 	podWrites := !spec.ReadOnly || spec.KeptReadOnly
@@ -126,12 +130,12 @@ func (p *Plugin) publish(ctx context.Context, s *session, spec *volume.Spec) (er
 		if created && !mayStillBeRunning(err) && p.cleanupTarget(ref) == nil {
 			err = volume.NoEffect(err)
 		}
-		return callError("NodePublishVolume", ref.Driver, err)
+		return false, callError("NodePublishVolume", ref.Driver, err)
 	}
 	if ref.Block {
-		return blockdev.Map(request.TargetPath, p.mapPath(ref))
+		return request.Readonly, blockdev.Map(request.TargetPath, p.mapPath(ref))
 	}
-	return nil
+	return request.Readonly, nil
 }
 
 // recordTarget writes into the pod's folder what reconstruction needs to find the mount:

@@ -106,6 +106,9 @@ type PublishResult struct {
 	RefreshAt time.Time
 	// NeedsFSGroup asks for the pod's fsGroup to be applied before first use.
 	NeedsFSGroup bool
+	// FoundReadOnly means that a raw device turned out to be published read-only already,
+	// which the mount table does not show. It holds even with an error.
+	FoundReadOnly bool
 	// Usable matters with an error: it means that earlier content is still in place.
 	Usable bool
 }
