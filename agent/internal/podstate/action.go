@@ -61,6 +61,9 @@ type Action struct {
 	Reason string
 	// SandboxID is the sandbox in which a container is to start.
 	SandboxID string
+	// PostStartOnly means that the container runs already, and that only the
+	// postStart hook is left of its start.
+	PostStartOnly bool
 	// Attempt numbers a new sandbox or container. The runtime refuses a second
 	// one with the same name and attempt, so a repeated action makes no duplicate.
 	Attempt uint32

@@ -18,6 +18,9 @@ type Checkpoint struct {
 	ProbeResults map[string]ProbeResult `json:"verdicts,omitempty"` // by container id
 	Kills        map[string]Kill        `json:"stops,omitempty"`    // by container id
 	Termination  *Termination           `json:"ending,omitempty"`
+	// PostStartPending has the ids of the containers whose start has begun, and
+	// whose postStart hook has not succeeded yet.
+	PostStartPending map[string]bool `json:"postStartPending,omitempty"`
 	// PreStopDone has the ids of the containers whose preStop hook has run to its end.
 	PreStopDone map[string]bool `json:"preStopDone,omitempty"`
 	// RuntimeHandler is the handler of the pod's RuntimeClass. CRI-O does not report it.
@@ -27,6 +30,13 @@ type Checkpoint struct {
 	InterruptedStarts map[string]int32 `json:"cutOff,omitempty"`
 	// FinalStatus is the status of a finished static pod, which no API server keeps.
 	FinalStatus *v1.PodStatus `json:"final,omitempty"`
+}
+
+// AwaitsPostStart reports whether a container's postStart hook has yet to
+// succeed. A container that is to be stopped needs its hook no more.
+func (c Checkpoint) AwaitsPostStart(id string) bool {
+	_, killed := c.Kills[id]
+	return c.PostStartPending[id] && !killed && c.Termination == nil
 }
 
 // A ProbeResult is what the probes of one container instance have concluded.

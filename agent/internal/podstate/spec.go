@@ -54,6 +54,9 @@ type Container struct {
 	Target string // the container whose processes an ephemeral one sees
 }
 
+// HasPostStart reports whether the container has a postStart hook.
+func (c Container) HasPostStart() bool { return c.Lifecycle != nil && c.Lifecycle.PostStart != nil }
+
 // Containers yields init containers and sidecars, then app containers, then
 // ephemeral ones, each in the order of the spec.
 func Containers(pod *v1.Pod) iter.Seq[Container] {

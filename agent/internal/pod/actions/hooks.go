@@ -27,17 +27,47 @@ type PostStartError struct {
 func (e *PostStartError) Error() string { return e.Err.Error() }
 
 func (x *execution) runPostStart(ctx context.Context, c podstate.Container, id string) error {
-	if c.Lifecycle == nil || c.Lifecycle.PostStart == nil {
+	if !c.HasPostStart() {
 		return nil
 	}
 	x.Observe() // The hook may take long, and the status should show the container meanwhile.
 	err := x.runHook(ctx, c.Container, id, c.Lifecycle.PostStart)
-	if err == nil || ctx.Err() != nil {
+	if err == nil { // The container turns ready only after this write, unless the disk fails or hangs.
+		awaitWrite(ctx, x.SetPostStartPending(id, false), checkpointTimeout)
+		return nil
+	}
+	if ctx.Err() != nil {
 		return err
 	}
 	err = fmt.Errorf("postStart hook failed: %w", err)
 	x.warn("FailedPostStartHook", err)
 	return &PostStartError{ContainerID: id, Err: err}
+}
+
+// resumePostStart runs the hook of a container that runs already. If the
+// checkpoint cannot be written, the hook may have succeeded with no record of
+// it. It is then skipped, since a second run could fail and kill a healthy container.
+func (x *execution) resumePostStart(ctx context.Context, c podstate.Container) error {
+	if written := awaitWrite(ctx, x.SetPostStartPending(x.ID, true), resumeCheckpointTimeout); written {
+		return x.runPostStart(ctx, c, x.ID)
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	x.SetPostStartPending(x.ID, false)
+	x.warn("SkippedPostStartHook", errors.New("the postStart hook may not have finished, but is not run again because the pod's checkpoint cannot be written"))
+	return nil
+}
+
+// awaitWrite reports whether a write of the checkpoint has succeeded in time.
+func awaitWrite(ctx context.Context, result <-chan error, timeout time.Duration) (written bool) {
+	select {
+	case err := <-result:
+		return err == nil
+	case <-ctx.Done():
+	case <-time.After(timeout):
+	}
+	return false
 }
 
 // runPreStop succeeds even if the hook fails: the container is stopped all the same.

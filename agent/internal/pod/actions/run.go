@@ -19,6 +19,8 @@ const (
 	exitTimeout = 10 * time.Second
 	// checkpointTimeout is how long an action waits for the pod's checkpoint to reach the disk.
 	checkpointTimeout = time.Second
+	// resumeCheckpointTimeout replaces it where a write that is too slow costs a postStart hook.
+	resumeCheckpointTimeout = 10 * time.Second
 )
 
 // A Request is an action, with what the worker knew of the pod when it began it.
@@ -41,6 +43,9 @@ type Request struct {
 	// Checkpointed is closed once the decisions that led to the action are on
 	// disk, or have failed to get there. It is nil if they already are.
 	Checkpointed <-chan struct{}
+	// SetPostStartPending checkpoints whether a container's postStart hook is
+	// pending. The channel gets the result of the write.
+	SetPostStartPending func(id string, pending bool) <-chan error
 	// OnWait is told what the action is waiting for, and "" when it goes on.
 	OnWait func(cause string)
 	// Observe has the worker read the runtime before the action has ended.

@@ -21,6 +21,9 @@ import (
 // instance, starts it, and runs its postStart hook.
 func (x *execution) startContainer(ctx context.Context) error {
 	c, _ := podstate.ContainerNamed(x.Pod, x.Container)
+	if x.PostStartOnly {
+		return x.resumePostStart(ctx, c)
+	}
 	about := podstate.EventObject(x.Pod, c.Name)
 	callCtx, cancel := x.uncancellableContext()
 	defer cancel()
@@ -57,6 +60,9 @@ func (x *execution) startContainer(ctx context.Context) error {
 		id = reply.GetContainerId()
 		x.Tracker.Track(x.Pod.UID, x.SandboxID, id)
 		x.Events.Event(about, v1.EventTypeNormal, "Created", "Created container: "+c.Name)
+	}
+	if c.HasPostStart() { // The runtime may finish the start after the agent has died.
+		awaitWrite(ctx, x.SetPostStartPending(id, true), checkpointTimeout)
 	}
 	if err := errors.Join(ctx.Err(), x.Resources.ContainerCreated(callCtx, x.Pod.UID, c.Name, id)); err != nil {
 		return fail(podstate.RunContainerError, err)

@@ -44,6 +44,20 @@ func TestCheckpointsOfVersion1Open(t *testing.T) {
 	}
 }
 
+// testdata/v1-hooks is what a worker wrote of a deleted pod. One container's
+// preStop hook had run, and the other's postStart hook had not finished.
+func TestACheckpointWithHooksOpens(t *testing.T) {
+	entry, err := Store{Dir: "testdata/v1-hooks"}.file("web").Peek()
+	if err != nil || len(entry.PreStopDone) != 1 || len(entry.PostStartPending) != 1 {
+		t.Fatalf("Peek = %+v, %v", entry, err)
+	}
+	for id, pending := range entry.PostStartPending {
+		if !pending || entry.PreStopDone[id] {
+			t.Errorf("pending %v, done %v", entry.PostStartPending, entry.PreStopDone)
+		}
+	}
+}
+
 func TestANewerCheckpointStopsTheStart(t *testing.T) {
 	store := Store{Dir: t.TempDir()}
 	if err := os.WriteFile(store.file("uid").Path, []byte(`{"version": 99}`), 0o600); err != nil {

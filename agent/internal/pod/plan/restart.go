@@ -157,7 +157,13 @@ func (p *planner) initDone(c podstate.Container) bool {
 
 // inPostStart reports whether a container's postStart hook has yet to return.
 func (p *planner) inPostStart(c podstate.Container) bool {
-	return c.Lifecycle != nil && c.Lifecycle.PostStart != nil && p.inFlight(podstate.StartContainer, c.Name) != nil
+	return c.HasPostStart() && p.inFlight(podstate.StartContainer, c.Name) != nil || p.awaitsPostStart(c)
+}
+
+// awaitsPostStart reports whether a container runs, and the checkpoint has its postStart hook as pending.
+func (p *planner) awaitsPostStart(c podstate.Container) bool {
+	latest := p.Observed.Latest(c.Name)
+	return c.HasPostStart() && latest != nil && latest.State == podstate.Running && p.Checkpoint.AwaitsPostStart(latest.ID)
 }
 
 // probeResult returns whether an instance counts as started and as ready. A

@@ -186,6 +186,11 @@ func (p *planner) startContainer(c podstate.Container, mayStart bool) (starting 
 	}
 	switch last := p.Observed.Latest(c.Name); {
 	case last == nil:
+	case p.awaitsPostStart(c):
+		start.ID, start.Attempt, start.PostStartOnly = last.ID, uint32(last.Attempt), true
+		start.Reason = "it runs, but its postStart hook has not finished"
+		p.add(start)
+		return true
 	case slices.ContainsFunc(p.Observed.Instances, func(i podstate.Instance) bool { return i.Name == c.Name && i.Alive() }):
 		return false
 	case last.State == podstate.Created:

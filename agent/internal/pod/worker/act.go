@@ -25,6 +25,9 @@ type runningAction struct {
 	began     time.Time
 	cancel    context.CancelFunc
 	cancelled bool
+	// postStartDone is the id of the container whose hook is pending no more. The
+	// action's goroutine sets it, so it may be read only after that has ended.
+	postStartDone string
 }
 
 // act starts the planned actions that are not running, and cancels the running
@@ -82,6 +85,7 @@ func (s *state) startAction(action podstate.Action) {
 		Action: action, Pod: s.Pod, Origin: s.Checkpoint.Origin, Observed: s.Observed, Node: s.Node,
 		Handler: &s.handler, Pulled: s.pulled[action.Container], Retry: s.Failures[action.ActionKey].Count > 0,
 		Agent: s.ctx, Checkpointed: s.checkpointWritten(), Observe: s.Observe,
+		SetPostStartPending: s.postStartRecorder(running),
 		OnWait: func(cause string) {
 			s.inbox.Send(func(s *state) {
 				if s.running[action.ActionKey] == running {

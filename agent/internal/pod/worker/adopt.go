@@ -21,6 +21,7 @@ func (s *state) adopt() {
 	if s.initial.Arrival == Fresh {
 		return
 	}
+	s.dropDoubtfulPostStarts()
 	// A static pod with no checkpoint has no status either: a kubelet started it.
 	hasCheckpoint := !s.Checkpoint.StartTime.IsZero()
 	unknownStaticPod := !hasCheckpoint && s.Checkpoint.Origin.Static()

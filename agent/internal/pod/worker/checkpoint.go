@@ -23,6 +23,7 @@ type checkpointer struct {
 	next    chan struct{} // closed when the next write has ended
 	urgent  bool          // actions must wait for the next write
 	running chan struct{} // closed when the write in progress has ended; nil if there is none
+	results []chan error  // each gets the result of the next write, and has room for it
 }
 
 // checkpointNow has the checkpoint written at once. A stop or a removal that
@@ -68,12 +69,15 @@ func (s *state) writeCheckpointIfDue() {
 		s.wakeBy(s.checkpointer.dueAt)
 		return
 	}
-	done := s.checkpointer.next
+	done, results := s.checkpointer.next, s.checkpointer.results
 	write := s.checkpointWrite()
 	s.checkpointer = checkpointer{running: done}
 	s.children.Go(func() {
 		err := write()
 		close(done)
+		for _, result := range results {
+			result <- err
+		}
 		s.inbox.Send(func(s *state) {
 			s.checkpointer.running = nil
 			if err != nil {
@@ -84,7 +88,13 @@ func (s *state) writeCheckpointIfDue() {
 }
 
 // checkpointAtExit makes the write that was put off, since the agent is exiting.
+// The worker's other goroutines must have ended.
 func (s *state) checkpointAtExit() {
+	for _, action := range s.running {
+		if action.postStartDone != "" { // The loop may have ended before the message came.
+			s.setPostStartPending(action.postStartDone, false)
+		}
+	}
 	if s.checkpointPending() {
 		write := s.checkpointWrite()
 		_ = write() // It logs its error.

@@ -200,7 +200,10 @@ func (s *state) forgetRemovedIDs() {
 	// Snapshots share the checkpoint's maps.
 	s.Checkpoint.Kills = maps.Clone(s.Checkpoint.Kills)
 	s.Checkpoint.ProbeResults = maps.Clone(s.Checkpoint.ProbeResults)
+	s.Checkpoint.PostStartPending = maps.Clone(s.Checkpoint.PostStartPending)
 	s.Checkpoint.PreStopDone = maps.Clone(s.Checkpoint.PreStopDone)
+	// An observation that is under way may be older than the container of a start in progress.
+	maps.DeleteFunc(s.Checkpoint.PostStartPending, func(id string, _ bool) bool { return removed(id) && !s.isStartingAny() })
 	maps.DeleteFunc(s.Checkpoint.PreStopDone, func(id string, _ bool) bool { return removed(id) })
 	maps.DeleteFunc(s.Checkpoint.Kills, func(id string, _ podstate.Kill) bool { return removed(id) })
 	maps.DeleteFunc(s.Checkpoint.ProbeResults, func(id string, _ podstate.ProbeResult) bool { return removed(id) })

@@ -69,7 +69,7 @@ func (s *state) syncProbesAndLogs() {
 		}
 		s.deps.Logs.Watch(instance.ID, instance.LogPath)
 		// Probes begin only once the postStart hook has succeeded.
-		if !s.isStarting(instance.Name) && !s.Checkpoint.Kills[instance.ID].PostStartFailed {
+		if !s.isStarting(instance.Name) && !s.Checkpoint.AwaitsPostStart(instance.ID) && !s.Checkpoint.Kills[instance.ID].PostStartFailed {
 			s.startProbes(instance, live)
 		}
 	}
@@ -78,6 +78,15 @@ func (s *state) syncProbesAndLogs() {
 func (s *state) isStarting(container string) bool {
 	for key := range s.running {
 		if key.Kind == podstate.StartContainer && key.Container == container {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *state) isStartingAny() bool {
+	for key := range s.running {
+		if key.Kind == podstate.StartContainer {
 			return true
 		}
 	}

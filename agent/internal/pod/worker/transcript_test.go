@@ -2,6 +2,7 @@ package worker_test
 
 import (
 	"context"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
+	"deckhand/agent/internal/pod/checkpoint"
 	"deckhand/agent/internal/pod/podtest"
 	"deckhand/agent/internal/pod/worker"
 	"deckhand/agent/internal/podstate"
@@ -29,6 +31,9 @@ import (
 //	remove           its API object goes
 //	evict            the eviction manager terminates it
 //	restart-agent    a new agent adopts it, and the API server has lost its status
+//	                 (status=running: it shows the container as running; minutes-later=N: the time without an agent)
+//	break-disk       later agents can read the checkpoint, but not write it
+//	lose-checkpoint  the agent exits, and the pod's checkpoint is lost
 //	log              prints what has been logged at the default level since the last time
 func TestTranscripts(t *testing.T) {
 	datadriven.Walk(t, "testdata", func(t *testing.T, path string) {
@@ -57,6 +62,9 @@ type agent struct {
 	pod    *v1.Pod
 	worker *worker.Worker
 	exit   func()
+
+	checkpoints checkpoint.Store
+	diskBroken  bool
 
 	mu  sync.Mutex
 	log []string
@@ -96,7 +104,23 @@ func (a *agent) command(d *datadriven.TestData) {
 		a.worker.Terminate(podstate.Termination{Cause: podstate.Disrupted, Reason: podstate.Evicted, Deadline: time.Now().Add(10 * time.Second)})
 	case "restart-agent":
 		a.exit()
+		if d.HasArg("minutes-later") {
+			var minutes int
+			d.ScanArgs(a.t, "minutes-later", &minutes)
+			time.Sleep(time.Duration(minutes) * time.Minute)
+		}
+		if d.HasArg("status") {
+			a.pod = a.worker.Snapshot().Pod.DeepCopy()
+			a.pod.Status.ContainerStatuses[0].State = v1.ContainerState{Running: &v1.ContainerStateRunning{}}
+		}
 		a.start(worker.Adopted)
+	case "break-disk":
+		a.diskBroken = true
+	case "lose-checkpoint":
+		a.exit()
+		if err := a.checkpoints.Remove(a.pod.UID); err != nil {
+			a.t.Fatal(err)
+		}
 	default:
 		a.node.Command(d)
 	}
@@ -108,6 +132,10 @@ func (a *agent) start(arrival worker.Arrival) {
 	stored, err := deps.Checkpoints.LoadAll(logr.Discard())
 	if err != nil {
 		a.t.Fatal(err)
+	}
+	a.checkpoints = deps.Checkpoints
+	if a.diskBroken {
+		deps.Checkpoints.Dir = os.DevNull // It is no folder.
 	}
 	if _, err := tracker.List(ctx); err != nil {
 		a.t.Fatal(err)
