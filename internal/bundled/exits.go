@@ -25,3 +25,11 @@ func registerExitCodes() {
 		},
 	})
 }
+
+// restoreBundleExits keeps the exit codes of containers under the shim of release
+// 0.1.0. It comes last before containerd starts, since a later exit is missed.
+func (r *Runtime) restoreBundleExits() {
+	if err := exitcodes.RestoreFromBundles(filepath.Join(r.StateDir, "containerd"), filepath.Join(r.RunDir, "containerd")); err != nil {
+		log.L.WithError(err).Error("Cannot restore the exit codes of containers from their bundles")
+	}
+}

@@ -93,6 +93,7 @@ func (r *Runtime) Serve(ctx context.Context) error {
 	unpack.Register()
 	registerExitCodes()
 	cricalls.Register(!r.PauseContainers)
+	r.restoreBundleExits()
 	return command.App().Run(ctx, []string{"containerd", "--config", config})
 }
 

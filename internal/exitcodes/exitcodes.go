@@ -4,6 +4,7 @@
 // start it does so for every container that exited while it was away. It then reports code 255,
 // which fails a job that succeeded. So the shim notes each exit with [Record], and [Restore] puts
 // those that containerd lacks into its status files, before its CRI service reads them.
+// The shim of release 0.1.0 notes nothing, and [RestoreFromBundles] serves its containers.
 package exitcodes
 
 import (
@@ -71,14 +72,26 @@ type status struct {
 
 func restore(exitPath, statusPath string) error {
 	var exit Exit
+	if err := read(exitPath, &exit); err != nil {
+		return err
+	}
+	return saveExit(statusPath, exit)
+}
+
+// saveExit adds an exit to a status that has none. An exit with no StartedAt may
+// be that of a start which failed, so it counts only if the status has a start.
+func saveExit(statusPath string, exit Exit) error {
 	var saved status
-	if err := errors.Join(read(exitPath, &exit), read(statusPath, &saved)); err != nil || saved.FinishedAt != 0 {
+	if err := read(statusPath, &saved); err != nil || saved.FinishedAt != 0 {
 		return err
 	}
 	if saved.Version != "v1" {
 		return fmt.Errorf("%s has the unknown version %q", statusPath, saved.Version)
 	}
 	if saved.StartedAt == 0 {
+		if exit.StartedAt.IsZero() {
+			return nil
+		}
 		saved.StartedAt = exit.StartedAt.UnixNano()
 	}
 	saved.Pid, saved.FinishedAt, saved.ExitCode = 0, exit.FinishedAt.UnixNano(), exit.Code
@@ -89,7 +102,7 @@ func restore(exitPath, statusPath string) error {
 	return atomicfile.Write(statusPath, text, 0o600)
 }
 
-func read[Value Exit | status](path string, into *Value) error {
+func read[Value Exit | bundleExit | status](path string, into *Value) error {
 	text, err := os.ReadFile(path)
 	if err != nil {
 		return err

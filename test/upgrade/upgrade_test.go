@@ -18,6 +18,7 @@ import (
 )
 
 const (
+	bundleDir  = "/run/containerd/containerd/io.containerd.runtime.v2.task/k8s.io"
 	addressDir = "/run/containerd/addresses/deckhand0"
 	// leakedLease is what a kill could leave of a sandbox under the released commit.
 	leakedLease = addressDir + "/10.98.9.9"
@@ -70,6 +71,11 @@ func describe(l *lab.Lab, names []string) (lines []string) {
 	return append(lines, l.Do("cat", l.Dir+"/starts"))
 }
 
+func startNewBuild(daemon *lab.Daemon) {
+	daemon.Argv[0] = filepath.Base(daemon.Argv[0])
+	daemon.Start()
+}
+
 // upgrade restarts the runtime and the agent as this checkout's, in the order of the packages.
 func upgrade(t *testing.T, l *lab.Lab, names []string) {
 	l.StartOutside()
@@ -77,13 +83,22 @@ func upgrade(t *testing.T, l *lab.Lab, names []string) {
 	if rules := l.Do("iptables-save"); !strings.Contains(rules, "-s "+l.Ready("server").Status.PodIP+"/32") || !strings.Contains(rules, "CNI-DN-") {
 		t.Fatalf("the released runtime made no rules for its pods:\n%s", rules)
 	}
+	l.Static("job", pod(l, "job", "touch /data/began; until [ -e /out/end ]; do sleep 0.1; done", "", "restartPolicy: Never,"))
+	job := l.Ready("job")
+	l.Exec(job, "until [ -e /data/began ]; do sleep 0.1; done")
 	before := describe(l, names)
-	for _, daemon := range []*lab.Daemon{l.Containerd, l.Agent} {
-		daemon.Stop()
-		daemon.Argv[0] = filepath.Base(daemon.Argv[0])
-		daemon.Start()
-	}
+	l.Containerd.Stop()
+	l.Do("touch", l.Dir+"/end")
+	l.UntilSucceeds("test", "-e", bundleDir+"/"+strings.TrimPrefix(job.Status.ContainerStatuses[0].ContainerID, "containerd://")+"/exit.json")
+	startNewBuild(l.Containerd)
+	l.Agent.Stop()
+	startNewBuild(l.Agent)
 	l.Until("the new agent's health", l.Healthy)
+	job = l.Await("job", "to end", func(p *v1.Pod) bool { return p.Status.Phase == v1.PodSucceeded || p.Status.Phase == v1.PodFailed })
+	if job.Status.Phase != v1.PodSucceeded {
+		t.Errorf("a job that succeeded while the runtime was down has the status %v", job.Status.ContainerStatuses)
+	}
+	l.Do("rm", lab.Manifests+"/job.yaml")
 	for range 10 { // A wrong restart may take a moment.
 		if diff := cmp.Diff(before, describe(l, names)); diff != "" {
 			t.Fatalf("the upgrade changed the pods (-before +after):\n%s", diff)
