@@ -32,9 +32,14 @@ const (
 // KILLS sets the number of kills, and AGENT another program than deckhand.
 // RUNTIME=containerd takes a default containerd for the bundled runtime.
 func TestKillsOfTheAgentAndTheRuntime(t *testing.T) {
-	lab.Run(t, lab.Options{Agent: os.Getenv("AGENT"), BundledRuntime: os.Getenv("RUNTIME") != "containerd"}, func(l *lab.Lab) {
-		if counts := run(t, l, l.Agent, l.Agent, l.Containerd); counts[restarted]+counts[failed] > 0 {
+	bundled := os.Getenv("RUNTIME") != "containerd"
+	lab.Run(t, lab.Options{Agent: os.Getenv("AGENT"), BundledRuntime: bundled}, func(l *lab.Lab) {
+		counts := run(t, l, l.Agent, l.Agent, l.Containerd)
+		if counts[restarted]+counts[failed] > 0 {
 			t.Error("the agent wrongly restarted or failed pods")
+		}
+		if bundled && counts[codeLost] > 0 {
+			t.Error("the bundled runtime lost exit codes")
 		}
 	})
 }

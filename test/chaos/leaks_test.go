@@ -60,5 +60,8 @@ func awaitNoLeaks(t *testing.T, l *lab.Lab) (leaks map[string]int, hidden int) {
 func loadFailures(l *lab.Lab) string {
 	log := l.Containerd.Log()
 	lines := strings.Split(log[strings.LastIndex(log, "Start recovering state"):], "\n")
-	return strings.Join(slices.DeleteFunc(lines, func(line string) bool { return !strings.Contains(line, `msg="Failed to load `) }), "\n")
+	return strings.Join(slices.DeleteFunc(lines, func(line string) bool {
+		// "Failed to load container status" is about a container that CRI still lists.
+		return !strings.Contains(line, `msg="Failed to load container"`) && !strings.Contains(line, `msg="Failed to load sandbox"`)
+	}), "\n")
 }
