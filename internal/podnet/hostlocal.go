@@ -58,7 +58,7 @@ func (c *call) deleteHostLocalPod() error {
 		}
 		config, err := json.Marshal(struct {
 			header
-			IPMasq bool `json:"ipMasq"` // whatever --masquerade says now
+			IPMasq bool `json:"ipMasq"` // whatever --masquerade says now; bridge ignores absent rules and absent tools
 			IPAM   ipam `json:"ipam"`
 		}{c.header(), true, ipam{"host-local", c.Network}})
 		if err != nil {

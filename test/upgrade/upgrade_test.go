@@ -77,10 +77,11 @@ func startNewBuild(daemon *lab.Daemon) {
 }
 
 // upgrade restarts the runtime and the agent as this checkout's, in the order of the packages.
-func upgrade(t *testing.T, l *lab.Lab, names []string) {
+func upgrade(t *testing.T, l *lab.Lab, names []string, masquerade bool) {
 	l.StartOutside()
 	l.Write(leakedLease, "gone\r\neth0")
-	if rules := l.Do("iptables-save"); !strings.Contains(rules, "-s "+l.Ready("server").Status.PodIP+"/32") || !strings.Contains(rules, "CNI-DN-") {
+	rules := l.Do("iptables-save")
+	if masquerade && !strings.Contains(rules, "-s "+l.Ready("server").Status.PodIP+"/32") || !strings.Contains(rules, "CNI-DN-") {
 		t.Fatalf("the released runtime made no rules for its pods:\n%s", rules)
 	}
 	l.Static("job", pod(l, "job", "touch /data/began; until [ -e /out/end ]; do sleep 0.1; done", "", "restartPolicy: Never,"))
@@ -105,7 +106,7 @@ func upgrade(t *testing.T, l *lab.Lab, names []string) {
 		}
 		time.Sleep(time.Second)
 	}
-	checkNetwork(t, l, names)
+	checkNetwork(t, l, names, masquerade)
 	server := l.Ready("server")
 	l.Do("ctr", "--namespace=k8s.io", "tasks", "kill", strings.TrimPrefix(server.Status.ContainerStatuses[0].ContainerID, "containerd://"))
 	l.Await("server", "to restart in its old sandbox", func(p *v1.Pod) bool {
@@ -115,7 +116,7 @@ func upgrade(t *testing.T, l *lab.Lab, names []string) {
 }
 
 // checkNetwork shows that the old pods keep their addresses and rules beside a new pod.
-func checkNetwork(t *testing.T, l *lab.Lab, names []string) {
+func checkNetwork(t *testing.T, l *lab.Lab, names []string, masquerade bool) {
 	l.Write(addressDir+"/last_reserved_ip.0", "") // The turn begins again, at the old pods' addresses.
 	l.Static("new", pod(l, "new", "sleep 1000 & wait", "", ""))
 	added := l.Ready("new")
@@ -124,11 +125,16 @@ func checkNetwork(t *testing.T, l *lab.Lab, names []string) {
 		if old.Status.PodIP == added.Status.PodIP {
 			t.Errorf("a new pod got %s, the address of pod %s", old.Status.PodIP, name)
 		}
-		l.Exec(old, "wget -qO- "+lab.Outside)
+		if masquerade {
+			l.Exec(old, "wget -qO- "+lab.Outside)
+		}
 	}
 	server := l.Ready("server")
 	l.Exec(server, "httpd -h /data </dev/null >/dev/null 2>&1")
-	l.Exec(added, fmt.Sprintf("wget -qO- %s http://%s/file http://%s:8080/file", lab.Outside, server.Status.PodIP, lab.NodeIP))
+	l.Exec(added, fmt.Sprintf("wget -qO- http://%s/file", server.Status.PodIP))
+	if masquerade { // These need IP forwarding.
+		l.Exec(added, fmt.Sprintf("wget -qO- %s http://%s:8080/file", lab.Outside, lab.NodeIP))
+	}
 	l.Do("rm", lab.Manifests+"/new.yaml")
 	l.Until("the lease of no sandbox to go", func() bool {
 		_, err := os.Stat(leakedLease)
@@ -153,27 +159,28 @@ func awaitNothingLeft(l *lab.Lab) {
 	}
 }
 
-func released(cluster bool) lab.Options {
-	return lab.Options{Cluster: cluster, BundledRuntime: true, RuntimeFlags: []string{"--masquerade"}, Programs: "bin/released"}
+func released(cluster bool, runtimeFlags ...string) lab.Options {
+	return lab.Options{Cluster: cluster, BundledRuntime: true, RuntimeFlags: runtimeFlags, Programs: "bin/released"}
 }
 
+// The runtime has its defaults, so the old pods have no masquerade rules to delete.
 func TestWithNoCluster(t *testing.T) {
 	lab.Run(t, released(false), func(l *lab.Lab) {
-		upgrade(t, l, startPods(l, l.Static, ""))
+		upgrade(t, l, startPods(l, l.Static, ""), false)
 		l.Do("sh", "-c", "rm "+lab.Manifests+"/*")
 		awaitNothingLeft(l)
 	})
 }
 
 func TestInACluster(t *testing.T) {
-	lab.Run(t, released(true), func(l *lab.Lab) {
+	lab.Run(t, released(true, "--masquerade"), func(l *lab.Lab) {
 		version := func() string {
 			whole := l.Kubectl("get", "node", lab.NodeName, "--output=jsonpath={.status.nodeInfo.kubeletVersion}")
 			kubernetes, _, _ := strings.Cut(whole, "+")
 			return kubernetes
 		}
 		before := version()
-		upgrade(t, l, startPods(l, func(_, manifest string) { l.Apply(manifest) }, "nodeName: "+lab.NodeName+","))
+		upgrade(t, l, startPods(l, func(_, manifest string) { l.Apply(manifest) }, "nodeName: "+lab.NodeName+","), true)
 		if after := version(); after != before {
 			t.Errorf("the node stood in for %s, and now for %s", before, after)
 		}
