@@ -67,10 +67,7 @@ func (r *retention) Retain(dir string) error {
 		return err
 	}
 	folder := &retained{dir: dir}
-	if len(files) == 0 { // Any link to it dangles already, and is left to garbage collection.
-		return folder.remove(nil)
-	}
-	if r.diskPressure.Load() {
+	if len(files) == 0 || r.diskPressure.Load() { // A link is made before its log, so even an empty folder may have one.
 		return r.remove(folder)
 	}
 	if !slices.Equal(files, DeletedPodsFiles(dir)) {

@@ -44,6 +44,13 @@ func TestADeletedPodsLogs(t *testing.T) {
 			retain(t, n.Manager, n.pod)
 			n.expect(0, "")
 		},
+		"leave no link to a log that was never written": func(t *testing.T, n node) {
+			if err := os.Remove(filepath.Join(n.pod, "c/0.log")); err != nil {
+				t.Fatal(err)
+			}
+			retain(t, n.Manager, n.pod)
+			n.expect(0, "")
+		},
 		"go when disk pressure begins": func(t *testing.T, n node) {
 			retain(t, n.Manager, n.pod)
 			n.expect(10*time.Second, kept)
