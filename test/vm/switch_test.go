@@ -243,6 +243,9 @@ func TestRebootedUnderDeckhand(t *testing.T) {
 
 func TestRebootedUnderTheKubelet(t *testing.T) {
 	g := newPackaged(t)
+	// A machine's memory can differ by a few pages from boot to boot, and the kubelet then refuses its own file.
+	// It has already accepted the one that Deckhand wrote, before the reboot.
+	shell(t, "rm -f /var/lib/kubelet/memory_manager_state")
 	awaitOutput(t, "curl -sS http://127.0.0.1:10255/pods", "store-node1")
 	until(t, "the static pod", func() bool { return g.containers(t)["store"] != "" })
 	expectProgram(t, "/usr/local/bin/kubelet")
