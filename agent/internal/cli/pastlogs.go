@@ -2,6 +2,8 @@ package cli
 
 import (
 	"cmp"
+	"fmt"
+	"io"
 	"net/url"
 	"slices"
 	"strings"
@@ -44,6 +46,23 @@ func (s *session) logSource(name string, previous bool) (pod string, past *workl
 	return name, nil
 }
 
+// deletedPod returns a workload's pod that has been deleted, unless another pod has taken its name.
+func (s *session) deletedPod(name string) *workloads.PastPod {
+	all, _ := s.workloads() // A node of a cluster has none.
+	for _, status := range all.Workloads {
+		candidates := status.Deleted
+		if !slices.Contains(status.Pods, name) {
+			candidates = status.Past
+		}
+		for _, pod := range slices.Backward(candidates) {
+			if status.Namespace == s.namespace && pod.Name == name {
+				return &pod
+			}
+		}
+	}
+	return nil
+}
+
 func (s *session) hasRestarted(name string) bool {
 	pod, _ := s.pod(name) // If it has gone, the request for its log says so.
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
@@ -54,11 +73,14 @@ func (s *session) hasRestarted(name string) bool {
 	return false
 }
 
-// pastLog returns what is kept of a past pod's log: all of it, or its last lines if tail is not negative.
-func (s *session) pastLog(pod *workloads.PastPod, container string, tail int) (string, error) {
-	text, err := get[string](s, "/admin/pastlog", url.Values{"uid": {string(pod.UID)}, "container": {cmp.Or(container, pod.Container)}})
-	if lines := slices.Collect(strings.Lines(text)); tail >= 0 && tail < len(lines) {
-		text = strings.Join(lines[len(lines)-tail:], "")
+// openPastLog returns what is kept of a past pod's log.
+func (s *session) openPastLog(pod *workloads.PastPod, request logRequest) (io.ReadCloser, error) {
+	if request.timestamps || request.since > 0 {
+		return nil, fmt.Errorf("pod %s has gone, and its log is kept without times; leave out --timestamps and --since", pod.Name)
 	}
-	return text, err
+	text, err := get[string](s, "/admin/pastlog", url.Values{"uid": {string(pod.UID)}, "container": {cmp.Or(request.container, pod.Container)}})
+	if lines := slices.Collect(strings.Lines(text)); request.tail >= 0 && request.tail < len(lines) {
+		text = strings.Join(lines[len(lines)-request.tail:], "")
+	}
+	return io.NopCloser(strings.NewReader(text)), err
 }

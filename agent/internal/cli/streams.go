@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -40,30 +39,7 @@ func logsCommand() *cobra.Command {
 	tail := flags.Int("tail", -1, "Print only this many of the last lines.")
 	since := flags.Duration("since", 0, "Print only what is newer than this, such as 5m.")
 	s.RunE = func(_ *cobra.Command, args []string) error {
-		pod, past := s.logSource(args[0], *previous)
-		if past != nil {
-			if *timestamps || *since > 0 {
-				return fmt.Errorf("pod %s has gone, and its log is kept without times; leave out --timestamps and --since", past.Name)
-			}
-			text, err := s.pastLog(past, *container, *tail)
-			if !*raw {
-				text = terminal.Sanitize(text)
-			}
-			_, writeErr := io.WriteString(s.OutOrStdout(), text)
-			return errors.Join(err, writeErr)
-		}
-		path, err := s.containerPath(pod, *container)
-		if err != nil {
-			return err
-		}
-		query := url.Values{"follow": {strconv.FormatBool(*follow)}, "previous": {strconv.FormatBool(*previous)}, "timestamps": {strconv.FormatBool(*timestamps)}}
-		if *tail >= 0 {
-			query.Set("tailLines", strconv.Itoa(*tail))
-		}
-		if *since > 0 {
-			query.Set("sinceSeconds", strconv.Itoa(int(max(*since/time.Second, 1))))
-		}
-		log, err := s.open(s.Context(), http.MethodGet, "/containerLogs/"+path, query, nil)
+		log, err := s.openLog(args[0], logRequest{*container, *follow, *previous, *timestamps, *tail, *since})
 		if err != nil {
 			return err
 		}
@@ -79,6 +55,45 @@ func logsCommand() *cobra.Command {
 		return err
 	}
 	return s.Command
+}
+
+type logRequest struct {
+	container                    string
+	follow, previous, timestamps bool
+	tail                         int // negative for all lines
+	since                        time.Duration
+}
+
+func (s *session) openLog(name string, request logRequest) (io.ReadCloser, error) {
+	pod, past := s.logSource(name, request.previous)
+	if past != nil {
+		return s.openPastLog(past, request)
+	}
+	log, err := s.openContainerLog(pod, request)
+	if err != nil && !request.previous {
+		// A job's pod is deleted as soon as it ends, and its containers go before the pod does.
+		if past := s.deletedPod(pod); past != nil {
+			return s.openPastLog(past, request)
+		}
+	}
+	return log, err
+}
+
+func (s *session) openContainerLog(pod string, request logRequest) (io.ReadCloser, error) {
+	path, err := s.containerPath(pod, request.container)
+	if err != nil {
+		return nil, err
+	}
+	query := url.Values{
+		"follow": {strconv.FormatBool(request.follow)}, "previous": {strconv.FormatBool(request.previous)}, "timestamps": {strconv.FormatBool(request.timestamps)},
+	}
+	if request.tail >= 0 {
+		query.Set("tailLines", strconv.Itoa(request.tail))
+	}
+	if request.since > 0 {
+		query.Set("sinceSeconds", strconv.Itoa(int(max(request.since/time.Second, 1))))
+	}
+	return s.open(s.Context(), http.MethodGet, "/containerLogs/"+path, query, nil)
 }
 
 func copySanitized(out io.Writer, in io.Reader) error {

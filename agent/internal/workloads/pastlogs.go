@@ -1,6 +1,7 @@
 package workloads
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -85,12 +86,25 @@ func (m *Manager) keepLogs(namespace string, pod podRecord) error {
 	return nil
 }
 
-// PastLog returns what is kept of a container's log, for a pod in [Status.Past].
-func (m *Manager) PastLog(uid types.UID, container string) (string, error) {
+// PastLog returns what is kept of a container's log, for a pod in [Status.Past] or [Status.Deleted].
+func (m *Manager) PastLog(ctx context.Context, uid types.UID, container string) (string, error) {
 	if len(validation.IsDNS1123Label(string(uid)))+len(validation.IsDNS1123Label(container)) > 0 {
 		return "", fmt.Errorf("%q is not the name of a container", container)
 	}
-	text, err := os.ReadFile(filepath.Join(m.pastLogsDir(uid), container+".log"))
+	return ask(ctx, m, func(l *loop) (string, error) { return l.pastLog(uid, container) })
+}
+
+func (l *loop) pastLog(uid types.UID, container string) (string, error) {
+	for _, s := range l.states {
+		for _, pod := range s.Pods {
+			if pod.UID == uid && pod.Phase == deleted { // Its first copy lacks what it wrote while it stopped.
+				if err := l.keepLogs(s.Spec.Namespace, pod); err != nil {
+					return "", err
+				}
+			}
+		}
+	}
+	text, err := os.ReadFile(filepath.Join(l.pastLogsDir(uid), container+".log"))
 	if errors.Is(err, os.ErrNotExist) {
 		return "", fmt.Errorf("no log of container %q is kept; it may never have started", container)
 	}

@@ -210,11 +210,7 @@ func (p *plan) advanceLeavingPods() {
 	var remaining []podRecord
 	for _, pod := range p.Pods {
 		if pod.Phase == deleted && p.pods[pod.UID] == nil {
-			template := p.revision(pod.Revision).Template
-			p.Past = append(p.Past, PastPod{
-				Name: pod.Name, UID: pod.UID, Job: pod.Job, Outcome: cmp.Or(pod.Outcome, "Deleted"), Ended: p.now,
-				Container: cmp.Or(template.Annotations["kubectl.kubernetes.io/default-container"], template.Spec.Containers[0].Name),
-			})
+			p.Past = append(p.Past, p.pastPod(pod))
 			continue
 		}
 		if pod.Phase == draining && p.drained[pod.UID] {
@@ -224,6 +220,14 @@ func (p *plan) advanceLeavingPods() {
 	}
 	p.Pods = remaining
 	p.Past = p.Past[max(len(p.Past)-maxPastPods, 0):]
+}
+
+func (p *plan) pastPod(pod podRecord) PastPod {
+	template := p.revision(pod.Revision).Template
+	return PastPod{
+		Name: pod.Name, UID: pod.UID, Job: pod.Job, Outcome: cmp.Or(pod.Outcome, "Deleted"), Ended: p.now,
+		Container: cmp.Or(template.Annotations["kubectl.kubernetes.io/default-container"], template.Spec.Containers[0].Name),
+	}
 }
 
 // replaceEvicted gives each pod that the node has ended a successor of the same revision.

@@ -48,7 +48,9 @@ type Status struct {
 	Updated int `json:"updated"`
 
 	// Pods has the names of its pods, the one most worth a look first.
-	Pods      []string   `json:"pods,omitempty"`
+	Pods []string `json:"pods,omitempty"`
+	// Deleted has those of Pods that will be in Past once they have gone. Their containers may have gone already.
+	Deleted   []PastPod  `json:"deletedPods,omitempty"`
 	Past      []PastPod  `json:"pastPods,omitempty"`
 	Revisions []Revision `json:"revisions,omitempty"`
 	// Good is the number of the last revision whose pods were all available, or 0.
@@ -131,6 +133,9 @@ func (l *loop) statusOf(p *plan) Status {
 	leaving := filter(pods, func(pod podRecord) bool { return pod.Phase != wanted })
 	for _, pod := range slices.Concat(unready, filter(wantedPods, p.ready), leaving) {
 		status.Pods = append(status.Pods, pod.Name)
+		if pod.Phase == deleted {
+			status.Deleted = append(status.Deleted, p.pastPod(pod))
+		}
 		if snapshot := p.pods[pod.UID]; snapshot != nil && pod.Phase == wanted {
 			status.Warnings = append(status.Warnings, l.warningsOf(snapshot)...)
 		}

@@ -83,7 +83,7 @@ func (s *Server) pastLog(r *http.Request) (string, error) {
 	if s.Workloads == nil {
 		return "", errNoWorkloads
 	}
-	return s.Workloads.PastLog(types.UID(r.FormValue("uid")), r.FormValue("container"))
+	return s.Workloads.PastLog(r.Context(), types.UID(r.FormValue("uid")), r.FormValue("container"))
 }
 
 // podsOf returns a workload's pods, the one most worth a look first.
@@ -138,8 +138,10 @@ func (s *Server) explainWorkload(ctx context.Context, status workloads.Status) e
 	}
 	for _, past := range slices.Backward(status.Past) {
 		answer.Evidence = append(answer.Evidence, fmt.Sprintf("Past pod %s: %s at %s", past.Name, past.Outcome, past.Ended.Local().Format(time.DateTime)))
+	}
+	for _, past := range slices.Backward(slices.Concat(status.Past, status.Deleted)) {
 		if status.Failing != "" && answer.Log == nil && past.Outcome != "Succeeded" {
-			text, _ := s.Workloads.PastLog(past.UID, past.Container) // It may never have started.
+			text, _ := s.Workloads.PastLog(ctx, past.UID, past.Container) // It may never have started.
 			lines := strings.Split(strings.TrimSuffix(text, "\n"), "\n")
 			answer.Log = lines[max(len(lines)-10, 0):]
 		}

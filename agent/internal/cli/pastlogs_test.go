@@ -1,0 +1,44 @@
+package cli
+
+import (
+	"encoding/json"
+	"net/http"
+	"testing"
+
+	"deckhand/agent/internal/serve/admin"
+	"deckhand/agent/internal/workloads"
+)
+
+func TestLogsOfAPodThatGoesWhileTheyAreAskedFor(t *testing.T) {
+	older := workloads.PastPod{Name: "backup-1", UID: "older", Container: "c"}
+	newer := workloads.PastPod{Name: "backup-2", UID: "newer", Container: "c"}
+	for name, tc := range map[string]struct {
+		then workloads.Status
+		want string
+	}{
+		"its containers have gone":  {workloads.Status{Pods: []string{newer.Name}, Deleted: []workloads.PastPod{newer}, Past: []workloads.PastPod{older}}, "newer/c"},
+		"it has gone":               {workloads.Status{Past: []workloads.PastPod{older, newer}}, "newer/c"},
+		"another pod took its name": {workloads.Status{Pods: []string{newer.Name}, Past: []workloads.PastPod{newer}}, "no such pod"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			statuses := make(chan workloads.Status, 2)
+			statuses <- workloads.Status{Pods: []string{newer.Name}, Past: []workloads.PastPod{older}}
+			statuses <- tc.then
+			fakeAgent(t, func(w http.ResponseWriter, r *http.Request) {
+				switch r.URL.Path {
+				case "/admin/workloads":
+					status := <-statuses
+					status.Kind, status.Namespace, status.Name = "CronJob", "default", "backup"
+					_ = json.NewEncoder(w).Encode(admin.Workloads{Overview: workloads.Overview{Workloads: []workloads.Status{status}}})
+				case "/admin/pastlog":
+					_ = json.NewEncoder(w).Encode(r.FormValue("uid") + "/" + r.FormValue("container"))
+				default:
+					http.Error(w, "no such pod", http.StatusUnprocessableEntity)
+				}
+			})
+			if got, _ := run(t.Context(), "logs", "cronjob/backup"); got != tc.want {
+				t.Errorf("got %q, want %q", got, tc.want)
+			}
+		})
+	}
+}
