@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	v1 "k8s.io/api/core/v1"
+
 	"deckhand/agent/internal/workloads"
 )
 
@@ -61,6 +63,11 @@ func (s *session) deletedPod(name string) *workloads.PastPod {
 		}
 	}
 	return nil
+}
+
+func (s *session) hasRunningContainer(name string) bool {
+	pod, _ := s.pod(name) // If it has gone, it has none.
+	return slices.ContainsFunc(pod.Status.ContainerStatuses, func(status v1.ContainerStatus) bool { return status.State.Running != nil })
 }
 
 func (s *session) hasRestarted(name string) bool {

@@ -13,16 +13,18 @@ func TestLogsOfAPodThatGoesWhileTheyAreAskedFor(t *testing.T) {
 	older := workloads.PastPod{Name: "backup-1", UID: "older", Container: "c"}
 	newer := workloads.PastPod{Name: "backup-2", UID: "newer", Container: "c"}
 	for name, tc := range map[string]struct {
+		flag string
 		then workloads.Status
 		want string
 	}{
-		"its containers have gone":  {workloads.Status{Pods: []string{newer.Name}, Deleted: []workloads.PastPod{newer}, Past: []workloads.PastPod{older}}, "newer/c"},
-		"it has gone":               {workloads.Status{Past: []workloads.PastPod{older, newer}}, "newer/c"},
-		"another pod took its name": {workloads.Status{Pods: []string{newer.Name}, Past: []workloads.PastPod{newer}}, "no such pod"},
+		"its containers have gone":       {"--follow", workloads.Status{Pods: []string{newer.Name}, Deleted: []workloads.PastPod{newer}, Past: []workloads.PastPod{older}}, "newer/c"},
+		"it has gone":                    {"--follow", workloads.Status{Past: []workloads.PastPod{older, newer}}, "newer/c"},
+		"another pod took its name":      {"--follow", workloads.Status{Pods: []string{newer.Name}, Past: []workloads.PastPod{newer}}, "no such pod"},
+		"its previous instance has gone": {"--previous", workloads.Status{Pods: []string{newer.Name}, Deleted: []workloads.PastPod{newer}}, "newer/c"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			statuses := make(chan workloads.Status, 2)
-			statuses <- workloads.Status{Pods: []string{newer.Name}, Past: []workloads.PastPod{older}}
+			statuses <- workloads.Status{Pods: []string{newer.Name}}
 			statuses <- tc.then
 			fakeAgent(t, func(w http.ResponseWriter, r *http.Request) {
 				switch r.URL.Path {
@@ -36,7 +38,7 @@ func TestLogsOfAPodThatGoesWhileTheyAreAskedFor(t *testing.T) {
 					http.Error(w, "no such pod", http.StatusUnprocessableEntity)
 				}
 			})
-			if got, _ := run(t.Context(), "logs", "cronjob/backup"); got != tc.want {
+			if got, _ := run(t.Context(), "logs", tc.flag, "cronjob/backup"); got != tc.want {
 				t.Errorf("got %q, want %q", got, tc.want)
 			}
 		})

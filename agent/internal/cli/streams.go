@@ -70,7 +70,7 @@ func (s *session) openLog(name string, request logRequest) (io.ReadCloser, error
 		return s.openPastLog(past, request)
 	}
 	log, err := s.openContainerLog(pod, request)
-	if err != nil && !request.previous {
+	if err != nil && (!request.previous || !s.hasRunningContainer(pod)) {
 		// A job's pod is deleted as soon as it ends, and its containers go before the pod does.
 		if past := s.deletedPod(pod); past != nil {
 			return s.openPastLog(past, request)

@@ -1,6 +1,7 @@
 package workloads
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -95,18 +96,17 @@ func (m *Manager) PastLog(ctx context.Context, uid types.UID, container string) 
 }
 
 func (l *loop) pastLog(uid types.UID, container string) (string, error) {
+	var copyErr error // On a full disk, the first copy has to do.
 	for _, s := range l.states {
 		for _, pod := range s.Pods {
 			if pod.UID == uid && pod.Phase == deleted { // Its first copy lacks what it wrote while it stopped.
-				if err := l.keepLogs(s.Spec.Namespace, pod); err != nil {
-					return "", err
-				}
+				copyErr = l.keepLogs(s.Spec.Namespace, pod)
 			}
 		}
 	}
 	text, err := os.ReadFile(filepath.Join(l.pastLogsDir(uid), container+".log"))
 	if errors.Is(err, os.ErrNotExist) {
-		return "", fmt.Errorf("no log of container %q is kept; it may never have started", container)
+		return "", cmp.Or(copyErr, fmt.Errorf("no log of container %q is kept; it may never have started", container))
 	}
 	return string(text), err
 }

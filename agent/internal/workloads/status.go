@@ -49,7 +49,8 @@ type Status struct {
 
 	// Pods has the names of its pods, the one most worth a look first.
 	Pods []string `json:"pods,omitempty"`
-	// Deleted has those of Pods that will be in Past once they have gone. Their containers may have gone already.
+	// Deleted has those of Pods that will be in Past once they have gone, oldest first. Their containers
+	// may have gone already. It leaves out a pod whose name a successor has taken.
 	Deleted   []PastPod  `json:"deletedPods,omitempty"`
 	Past      []PastPod  `json:"pastPods,omitempty"`
 	Revisions []Revision `json:"revisions,omitempty"`
@@ -60,6 +61,8 @@ type Status struct {
 	Next     time.Time `json:"next,omitzero"`
 	// Failing says why the latest pod of a Job failed, or the latest job of a CronJob.
 	Failing string `json:"failing,omitempty"`
+	// FailedPod has the log that goes with Failing.
+	FailedPod *PastPod `json:"-"`
 	// Warnings name the Secrets and ConfigMaps that its pods need, and that have changed or gone.
 	Warnings []string `json:"warnings,omitempty"`
 }
@@ -133,11 +136,14 @@ func (l *loop) statusOf(p *plan) Status {
 	leaving := filter(pods, func(pod podRecord) bool { return pod.Phase != wanted })
 	for _, pod := range slices.Concat(unready, filter(wantedPods, p.ready), leaving) {
 		status.Pods = append(status.Pods, pod.Name)
-		if pod.Phase == deleted {
-			status.Deleted = append(status.Deleted, p.pastPod(pod))
-		}
 		if snapshot := p.pods[pod.UID]; snapshot != nil && pod.Phase == wanted {
 			status.Warnings = append(status.Warnings, l.warningsOf(snapshot)...)
+		}
+	}
+	for _, pod := range p.Pods {
+		replaced := slices.ContainsFunc(wantedPods, func(other podRecord) bool { return other.Name == pod.Name })
+		if pod.Phase == deleted && !replaced {
+			status.Deleted = append(status.Deleted, p.pastPod(pod))
 		}
 	}
 	if p.Spec.Kind == manifest.CronJob { // Its next pod would need them.
@@ -167,6 +173,20 @@ func (l *loop) statusOf(p *plan) Status {
 		status.set(Stopped, "is stopped; deckhand start starts it")
 	}
 	return status
+}
+
+// failedPod returns the pod whose log tells most about a job's failure: the last that failed,
+// or else the last that was stopped, as for a deadline.
+func (s *Status) failedPod(job Job) *PastPod {
+	for _, outcome := range []string{string(v1.PodFailed), "Deleted"} {
+		for _, pod := range slices.Backward(slices.Concat(s.Past, s.Deleted)) {
+			// Every run of a Job has the same name.
+			if pod.Outcome == outcome && pod.Job == job.Name && pod.Ended.After(job.Created) {
+				return &pod
+			}
+		}
+	}
+	return nil
 }
 
 func (s *Status) set(phase Phase, format string, args ...any) {
@@ -206,7 +226,7 @@ func (p *plan) describeJob(status *Status, trouble string) {
 	job := p.Jobs[0]
 	status.Ready = int(job.Succeeded)
 	if job.Finished.IsZero() || job.Reason != "" {
-		status.Failing = job.Cause
+		status.Failing, status.FailedPod = job.Cause, status.failedPod(job)
 	}
 	switch {
 	case job.Reason != "":
@@ -242,7 +262,7 @@ func (p *plan) describeCronJob(status *Status) {
 	case ptr.Deref(spec.Suspend, false):
 		status.set(Stopped, "is suspended")
 	case last.Reason != "":
-		status.Failing = cmp.Or(last.Cause, last.Reason)
+		status.Failing, status.FailedPod = cmp.Or(last.Cause, last.Reason), status.failedPod(last)
 		status.set(Scheduled, "is scheduled, and its last job %s has failed (%s): %s", last.Name, last.Reason, last.Cause)
 	case status.Next.IsZero():
 		status.set(Scheduled, "has a schedule that never comes")

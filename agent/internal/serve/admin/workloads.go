@@ -139,12 +139,12 @@ func (s *Server) explainWorkload(ctx context.Context, status workloads.Status) e
 	for _, past := range slices.Backward(status.Past) {
 		answer.Evidence = append(answer.Evidence, fmt.Sprintf("Past pod %s: %s at %s", past.Name, past.Outcome, past.Ended.Local().Format(time.DateTime)))
 	}
-	for _, past := range slices.Backward(slices.Concat(status.Past, status.Deleted)) {
-		if status.Failing != "" && answer.Log == nil && past.Outcome != "Succeeded" {
-			text, _ := s.Workloads.PastLog(ctx, past.UID, past.Container) // It may never have started.
-			lines := strings.Split(strings.TrimSuffix(text, "\n"), "\n")
-			answer.Log = lines[max(len(lines)-10, 0):]
-		}
+	if past := status.FailedPod; past != nil && status.Failing != "" && answer.Log == nil {
+		ctx, cancel := context.WithTimeout(ctx, overviewTimeout)
+		defer cancel()
+		text, _ := s.Workloads.PastLog(ctx, past.UID, past.Container) // It may never have started.
+		lines := strings.Split(strings.TrimSuffix(text, "\n"), "\n")
+		answer.Log = lines[max(len(lines)-10, 0):]
 	}
 	if n := len(status.Revisions); n > 0 && status.Revisions[n-1].Failure != nil {
 		answer.Log = status.Revisions[n-1].Failure.Log
