@@ -97,12 +97,13 @@ test-unit:
 	CGO_ENABLED=1 go test -race ./...
 
 # The end-to-end tests make namespaces of their own; the others that need root get one set.
+# Tests that run the built programs need -count=1, since Go does not see that those have changed.
 test-root:
 ifeq ($(shell id -u),0)
 	$(MAKE) all
 	test/lab/install
 	test/lab/isolate go test -tags root $(ROOT_PACKAGES)
-	go test -tags root -timeout 20m ./test/e2e
+	go test -tags root -count=1 -timeout 20m ./test/e2e
 else
 	@echo "The unit tests have run. The rest need root: run 'sudo make test' for them."
 endif
@@ -110,7 +111,7 @@ endif
 # RELEASE names the release of Kubernetes, such as 1.37.2.
 test-cluster: all
 	test/lab/install cluster
-	go test -tags cluster -timeout 25m ./test/cluster
+	go test -tags cluster -count=1 -timeout 25m ./test/cluster
 
 # docs/developers/testing.md lists its variables.
 conformance: export RELEASE ?= 1.34.3
