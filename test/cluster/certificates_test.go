@@ -62,6 +62,15 @@ func trustBundles(t *testing.T, l *lab.Lab) {
 	l.Until("both anchors, once each", func() bool { return l.Exec(pod, "grep -c BEGIN /v/signed") == "2" })
 }
 
+func requestedKey(t *testing.T, spec certificates.PodCertificateRequestSpec) []byte {
+	if len(spec.StubPKCS10Request) == 0 {
+		return spec.PKIXPublicKey //nolint:staticcheck // 1.34 has no other.
+	}
+	request, err := x509.ParseCertificateRequest(spec.StubPKCS10Request)
+	check(t, err)
+	return request.RawSubjectPublicKeyInfo
+}
+
 // signRequests acts as the signer until it has issued a number of certificates.
 func signRequests(t *testing.T, l *lab.Lab, count int) {
 	l.Until(fmt.Sprint(count, " certificate requests"), func() bool {
@@ -76,7 +85,7 @@ func signRequests(t *testing.T, l *lab.Lab, count int) {
 			l.Kubectl("patch", "podcertificaterequest", request.Name, "--subresource=status", "--type=merge", "--patch="+fmt.Sprintf(`{"status": {
 				"certificateChain": %q, "notBefore": %q, "beginRefreshAt": %q, "notAfter": %q,
 				"conditions": [{"type": "Issued", "status": "True", "reason": "Signed", "message": "", "lastTransitionTime": %[2]q}]}}`,
-				sign(t, request.Spec.PodName, request.Spec.PKIXPublicKey, now), at(0), at(time.Hour), at(2*time.Hour))) //nolint:staticcheck // 1.34 has no other.
+				sign(t, request.Spec.PodName, requestedKey(t, request.Spec), now), at(0), at(time.Hour), at(2*time.Hour)))
 			count--
 		}
 		return count == 0
