@@ -24,7 +24,11 @@ func TestLogsOfAPodThatGoesWhileTheyAreAskedFor(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			statuses := make(chan workloads.Status, 2)
-			statuses <- workloads.Status{Pods: []string{newer.Name}}
+			first := workloads.Status{Pods: []string{newer.Name}}
+			if tc.flag != "--previous" { // That would rightly choose the older pod.
+				first.Past = []workloads.PastPod{older}
+			}
+			statuses <- first
 			statuses <- tc.then
 			fakeAgent(t, func(w http.ResponseWriter, r *http.Request) {
 				switch r.URL.Path {

@@ -225,7 +225,7 @@ func (p *plan) advanceLeavingPods() {
 func (p *plan) pastPod(pod podRecord) PastPod {
 	template := p.revision(pod.Revision).Template
 	return PastPod{
-		Name: pod.Name, UID: pod.UID, Job: pod.Job, Outcome: cmp.Or(pod.Outcome, "Deleted"), Ended: p.now,
+		Name: pod.Name, UID: pod.UID, Job: pod.Job, Outcome: cmp.Or(pod.Outcome, outcomeDeleted), Ended: p.now,
 		Container: cmp.Or(template.Annotations["kubectl.kubernetes.io/default-container"], template.Spec.Containers[0].Name),
 	}
 }

@@ -100,6 +100,9 @@ type podRecord struct {
 	EvictedAt time.Time `json:"evictedAt,omitzero"`
 }
 
+// outcomeDeleted is the outcome of a past pod that did not end by itself.
+const outcomeDeleted = "Deleted"
+
 // A PastPod is a pod that has gone, and of which the end of the log is kept.
 type PastPod struct {
 	Name    string    `json:"name"`

@@ -141,8 +141,8 @@ func (l *loop) statusOf(p *plan) Status {
 		}
 	}
 	for _, pod := range p.Pods {
-		replaced := slices.ContainsFunc(wantedPods, func(other podRecord) bool { return other.Name == pod.Name })
-		if pod.Phase == deleted && !replaced {
+		hasItsName := func(other podRecord) bool { return other.Name == pod.Name }
+		if pod.Phase == deleted && !slices.ContainsFunc(wantedPods, hasItsName) {
 			status.Deleted = append(status.Deleted, p.pastPod(pod))
 		}
 	}
@@ -178,7 +178,7 @@ func (l *loop) statusOf(p *plan) Status {
 // failedPod returns the pod whose log tells most about a job's failure: the last that failed,
 // or else the last that was stopped, as for a deadline.
 func (s *Status) failedPod(job Job) *PastPod {
-	for _, outcome := range []string{string(v1.PodFailed), "Deleted"} {
+	for _, outcome := range []string{string(v1.PodFailed), outcomeDeleted} {
 		for _, pod := range slices.Backward(slices.Concat(s.Past, s.Deleted)) {
 			// Every run of a Job has the same name.
 			if pod.Outcome == outcome && pod.Job == job.Name && pod.Ended.After(job.Created) {
