@@ -67,7 +67,8 @@ func (s *session) deletedPod(name string) *workloads.PastPod {
 
 func (s *session) hasRunningContainer(name string) bool {
 	pod, _ := s.pod(name) // If it has gone, it has none.
-	return slices.ContainsFunc(pod.Status.ContainerStatuses, func(status v1.ContainerStatus) bool { return status.State.Running != nil })
+	statuses := slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses)
+	return slices.ContainsFunc(statuses, func(status v1.ContainerStatus) bool { return status.State.Running != nil })
 }
 
 func (s *session) hasRestarted(name string) bool {

@@ -5,6 +5,8 @@ import (
 	"net/http"
 	"testing"
 
+	v1 "k8s.io/api/core/v1"
+
 	"deckhand/agent/internal/serve/admin"
 	"deckhand/agent/internal/workloads"
 )
@@ -46,5 +48,28 @@ func TestLogsOfAPodThatGoesWhileTheyAreAskedFor(t *testing.T) {
 				t.Errorf("got %q, want %q", got, tc.want)
 			}
 		})
+	}
+}
+
+func TestARunningInitContainerOfADeletedPodIsNotItsOwnPreviousInstance(t *testing.T) {
+	past := workloads.PastPod{Name: "backup-1", UID: "uid", Container: "c"}
+	fakeAgent(t, func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case "/admin/workloads":
+			status := workloads.Status{Kind: "Job", Namespace: "default", Name: "backup", Pods: []string{past.Name}, Deleted: []workloads.PastPod{past}}
+			_ = json.NewEncoder(w).Encode(admin.Workloads{Overview: workloads.Overview{Workloads: []workloads.Status{status}}})
+		case "/admin/pod":
+			running := v1.ContainerStatus{Name: "init", State: v1.ContainerState{Running: &v1.ContainerStateRunning{}}}
+			_ = json.NewEncoder(w).Encode(v1.Pod{
+				Spec: v1.PodSpec{Containers: []v1.Container{{Name: "c"}}}, Status: v1.PodStatus{InitContainerStatuses: []v1.ContainerStatus{running}},
+			})
+		case "/admin/pastlog":
+			_ = json.NewEncoder(w).Encode("the running instance's log")
+		default:
+			http.Error(w, "no previous instance", http.StatusUnprocessableEntity)
+		}
+	})
+	if got, _ := run(t.Context(), "logs", "--previous", "--container=init", past.Name); got != "no previous instance" {
+		t.Errorf("got %q", got)
 	}
 }

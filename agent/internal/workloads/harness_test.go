@@ -55,6 +55,7 @@ type fakePod struct {
 	orphan              bool
 	termination         *podstate.Termination
 	boot                int
+	restarts            int32
 }
 
 func (p *fakePod) image() string { return p.Spec.Containers[0].Image }
@@ -270,6 +271,9 @@ func (m *machine) AllSnapshots() (all []*podstate.Snapshot) {
 	for _, pod := range m.pods {
 		copied := *pod.Pod.Pod
 		copied.Status.Phase = pod.phase
+		if pod.restarts > 0 {
+			copied.Status.ContainerStatuses = []v1.ContainerStatus{{Name: "c", RestartCount: pod.restarts}}
+		}
 		if !pod.readyAt.IsZero() {
 			copied.Status.Conditions = []v1.PodCondition{{Type: v1.PodReady, Status: v1.ConditionTrue, LastTransitionTime: metav1.NewTime(pod.readyAt)}}
 		}

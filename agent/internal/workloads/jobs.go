@@ -1,6 +1,7 @@
 package workloads
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -46,7 +47,7 @@ func (p *plan) expired(job Job, spec *batchv1.JobSpec) bool {
 
 // runJob counts the pods that have ended, decides whether the job has finished, and starts the pods that it needs.
 func (p *plan) runJob(job *Job, spec *batchv1.JobSpec) {
-	active, restarts := p.countEndedPods(job) // A lost job is finished, and may still have pods.
+	active := p.countEndedPods(job) // A lost job is finished, and may still have pods.
 	if !job.Finished.IsZero() {
 		if p.Stopped {
 			p.retireAll(active)
@@ -63,12 +64,20 @@ func (p *plan) runJob(job *Job, spec *batchv1.JobSpec) {
 	if spec.Completions != nil {
 		complete = job.Succeeded >= *spec.Completions
 	}
+	var restarts int32
+	for _, pod := range active {
+		restarts += p.restartsOnFailure(pod)
+	}
 	switch {
 	case complete:
-	case job.Failed > *spec.BackoffLimit, restarts >= max(*spec.BackoffLimit, 1):
+	case job.Failed > *spec.BackoffLimit: // The last pod that failed is the cause.
 		job.Reason = batchv1.JobReasonBackoffLimitExceeded
+	case restarts >= max(*spec.BackoffLimit, 1):
+		job.Reason = batchv1.JobReasonBackoffLimitExceeded
+		p.blameOneOf(job, active)
 	case !suspended && spec.ActiveDeadlineSeconds != nil && p.reached(job.Started.Add(podstate.Seconds(*spec.ActiveDeadlineSeconds))):
 		job.Reason = batchv1.JobReasonDeadlineExceeded
+		p.blameOneOf(job, active)
 	case suspended:
 		p.retireAll(active)
 		return
@@ -77,16 +86,37 @@ func (p *plan) runJob(job *Job, spec *batchv1.JobSpec) {
 		return
 	}
 	job.Finished = p.now
-	if len(active) > 0 && job.Reason != "" {
-		job.Cause = why.Pod(p.pods[active[0].UID], "", p.now).Summary
-	}
 	p.retireAll(active)
 }
 
+// blameOneOf makes a pod the cause of a job's failure: the one that was restarted most, or else the oldest.
+func (p *plan) blameOneOf(job *Job, pods []podRecord) {
+	if len(pods) == 0 {
+		return
+	}
+	pod := slices.MaxFunc(pods, func(a, b podRecord) int { return cmp.Compare(p.restartsOnFailure(a), p.restartsOnFailure(b)) })
+	p.blame(job, pod)
+}
+
+func (p *plan) blame(job *Job, pod podRecord) {
+	job.Cause, job.CausePod = why.Pod(p.pods[pod.UID], "", p.now).Summary, pod.UID
+}
+
+// restartsOnFailure returns how often a pod's containers were restarted after a failure.
+func (p *plan) restartsOnFailure(record podRecord) (restarts int32) {
+	pod := p.pods[record.UID].Pod
+	for c := range podstate.Containers(pod) {
+		status := podstate.ContainerStatus(&pod.Status, c.Name)
+		if status != nil && c.Role != podstate.Sidecar && pod.Spec.RestartPolicy == v1.RestartPolicyOnFailure {
+			restarts += status.RestartCount
+		}
+	}
+	return restarts
+}
+
 // countEndedPods counts each ended pod of a job and deletes it. Both are in the same record, so
-// no pod is counted twice, and none that has ended is given to the pod set again. It returns
-// the other pods, and how often their containers were restarted after a failure.
-func (p *plan) countEndedPods(job *Job) (active []podRecord, restarts int32) {
+// no pod is counted twice, and none that has ended is given to the pod set again. It returns the other pods.
+func (p *plan) countEndedPods(job *Job) (active []podRecord) {
 	for _, pod := range p.podsOf(job.Name) {
 		snapshot := p.pods[pod.UID]
 		if pod.Phase != wanted {
@@ -94,12 +124,6 @@ func (p *plan) countEndedPods(job *Job) (active []podRecord, restarts int32) {
 		}
 		if !ended(snapshot) {
 			active = append(active, pod)
-			for c := range podstate.Containers(snapshot.Pod) {
-				status := podstate.ContainerStatus(&snapshot.Pod.Status, c.Name)
-				if status != nil && c.Role != podstate.Sidecar && snapshot.Pod.Spec.RestartPolicy == v1.RestartPolicyOnFailure {
-					restarts += status.RestartCount
-				}
-			}
 			continue
 		}
 		record := p.record(pod.UID)
@@ -108,7 +132,7 @@ func (p *plan) countEndedPods(job *Job) (active []podRecord, restarts int32) {
 		if snapshot.Pod.Status.Phase != v1.PodSucceeded {
 			job.Failed++
 			job.LastFailure = p.now
-			job.Cause = why.Pod(snapshot, "", p.now).Summary
+			p.blame(job, pod)
 			continue
 		}
 		job.Succeeded++
@@ -116,7 +140,7 @@ func (p *plan) countEndedPods(job *Job) (active []podRecord, restarts int32) {
 			job.CompletedIndexes = append(slices.Clip(job.CompletedIndexes), *pod.Index)
 		}
 	}
-	return active, restarts
+	return active
 }
 
 func (p *plan) scaleJob(job *Job, spec *batchv1.JobSpec, active []podRecord) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -60,19 +61,42 @@ func TestAnEvictedPodDoesNotAnswerForItsSuccessorOfTheSameName(t *testing.T) {
 	})
 }
 
-func TestAJobsFailureComesWithThePodThatFailed(t *testing.T) {
-	began := time.Now()
-	pod := func(name, job, outcome string) PastPod {
-		return PastPod{Name: name, Job: job, Outcome: outcome, Ended: began.Add(time.Second)}
-	}
-	earlierRun := PastPod{Name: "earlier", Job: "j", Outcome: "Failed", Ended: began}
-	for want, status := range map[string]Status{
-		"failed":  {Past: []PastPod{pod("failed", "j", "Failed"), pod("sibling", "j", "Deleted"), pod("another job's", "k", "Failed")}},
-		"newest":  {Past: []PastPod{pod("oldest", "j", "Failed")}, Deleted: []PastPod{pod("older", "j", "Failed"), pod("newest", "j", "Failed")}},
-		"stopped": {Past: []PastPod{earlierRun, pod("stopped", "j", "Deleted"), pod("done", "j", "Succeeded")}},
+func TestAJobsCauseAndItsLogAreOfThePodAtFault(t *testing.T) {
+	const pair = "parallelism: 2, completions: 2, "
+	fail := func(pod *fakePod) { pod.phase = v1.PodFailed }
+	for name, tc := range map[string]struct {
+		manifest string
+		// hurt is done to the newest pod after 5 s. That pod is at fault, unless the job goes on with another.
+		hurt func(*fakePod)
+	}{
+		"a retry hangs until the deadline": {job("one", "activeDeadlineSeconds: 100,"), fail},
+		"one of two fails":                 {job("one", pair+"backoffLimit: 0,"), fail},
+		"one of two is restarted too often": {
+			strings.Replace(job("one", pair+"backoffLimit: 2,"), "Never", "OnFailure", 1), func(pod *fakePod) { pod.restarts = 2 },
+		},
 	} {
-		if got := status.failedPod(Job{Name: "j", Created: began}); got == nil || got.Name != want {
-			t.Errorf("got %+v, want %s", got, want)
-		}
+		t.Run(name, func(t *testing.T) {
+			inFakeTime(t, func(m *machine) {
+				m.apply(tc.manifest)
+				m.wait(5 * time.Second)
+				atFault := m.status().Pods[0]
+				m.change(func() {
+					for _, pod := range m.pods {
+						if pod.Name == atFault {
+							tc.hurt(pod)
+						}
+					}
+				})
+				m.wait(45 * time.Second)
+				if status := m.status(); status.Phase != Failed {
+					atFault = status.Pods[0]
+				}
+				m.wait(150 * time.Second)
+				m.expectPhase(Failed, atFault)
+				if got := m.status().FailedPod; got == nil || got.Name != atFault {
+					t.Errorf("the log is that of %+v, want %s", got, atFault)
+				}
+			})
+		})
 	}
 }

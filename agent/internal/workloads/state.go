@@ -129,6 +129,8 @@ type Job struct {
 	// Cause says why its latest failed pod failed, and Reason why the Job did.
 	Cause  string `json:"cause,omitempty"`
 	Reason string `json:"reason,omitempty"`
+	// CausePod is the pod that Cause speaks of.
+	CausePod types.UID `json:"causePod,omitempty"`
 	// Expired means that its time to live is over. It is remembered so that it does not run again.
 	Expired bool `json:"expired,omitempty"`
 }

@@ -175,15 +175,11 @@ func (l *loop) statusOf(p *plan) Status {
 	return status
 }
 
-// failedPod returns the pod whose log tells most about a job's failure: the last that failed,
-// or else the last that was stopped, as for a deadline.
+// failedPod returns the pod that a job's cause speaks of, or nil if its log is not among the past pods'.
 func (s *Status) failedPod(job Job) *PastPod {
-	for _, outcome := range []string{string(v1.PodFailed), outcomeDeleted} {
-		for _, pod := range slices.Backward(slices.Concat(s.Past, s.Deleted)) {
-			// Every run of a Job has the same name.
-			if pod.Outcome == outcome && pod.Job == job.Name && pod.Ended.After(job.Created) {
-				return &pod
-			}
+	for _, pod := range slices.Concat(s.Past, s.Deleted) {
+		if pod.UID == job.CausePod {
+			return &pod
 		}
 	}
 	return nil
