@@ -21,37 +21,49 @@ const aftermath = 20 * time.Second
 // BenchmarkScale fills a node whose runtime is a fake. Each pod has a ConfigMap
 // of its own, a token, and a readiness and a liveness probe every 10 s.
 func BenchmarkScale(b *testing.B) {
-	for _, count := range []int{110, 1100} {
-		options := lab.Options{Cluster: true, FakeRuntime: true, Config: fmt.Sprintln("maxPods:", count+samples)}
-		measure(b, fmt.Sprint(count), options, func(b *testing.B, l *lab.Lab, c *column) {
-			n, pid := connect(b, l), l.Agent.PID()
+	// One small burst costs under two seconds of CPU, which is too little to compare.
+	for _, size := range []struct{ pods, rounds int }{{110, 6}, {1100, 2}} {
+		options := lab.Options{Cluster: true, FakeRuntime: true, Config: fmt.Sprintln("maxPods:", size.pods+samples)}
+		measure(b, fmt.Sprint(size.pods), options, func(b *testing.B, l *lab.Lab, c *column) {
+			n := connect(b, l)
 			n.answerProbes()
 			n.remove(n.startedOneByOne(c, "empty")...)
 			time.Sleep(30 * time.Second)
-			pods, empty := n.equipped("b", count), n.resident()
-			perPod := func(total float64) float64 { return total / float64(count) }
+			empty := n.resident()
+			perPod := func(total float64) float64 { return total / float64(size.pods) }
 
-			burst := func(name string, work func(...*v1.Pod) time.Time) (cpu, took time.Duration) {
-				defer n.profile(name)()
-				before, began := n.cpu(pid), time.Now()
-				took = work(pods...).Sub(began)
-				time.Sleep(aftermath)
-				return n.cpu(pid) - before, took
+			var running, starts, deletions float64
+			for round := range size.rounds {
+				pods := n.equipped(fmt.Sprintf("b%d-", round), size.pods)
+				startCPU, startTook := n.burst(fmt.Sprint("start-", round), n.start, pods)
+				if round == 0 {
+					agent := n.meter(l.Agent.PID())
+					time.Sleep(time.Minute)
+					running = agent()
+					c.add("CPU for a running pod, microcores", perPod(1000*running))
+					c.add("RSS for a pod, KiB", perPod(1024*(n.resident()-empty)))
+					n.remove(n.startedOneByOne(c, "full")...)
+				}
+				deletionCPU, deletionTook := n.burst(fmt.Sprint("deletion-", round), n.remove, pods)
+				// Probes count as running. On average, half the pods run during a burst.
+				start := perPod(milliseconds(startCPU) - running*(startTook/2+aftermath).Seconds())
+				deletion := perPod(milliseconds(deletionCPU) - running*(deletionTook/2).Seconds())
+				b.Logf("round %d: a start took %.1f ms of CPU, and a deletion %.1f", round, start, deletion)
+				starts, deletions = starts+start, deletions+deletion
 			}
-			cpu, took := burst("start", n.start)
-			agent := n.meter(pid)
-			time.Sleep(time.Minute)
-			running := agent()
-			// Probes count as running. On average, half the pods run during a burst.
-			net := func(cpu, ran time.Duration) float64 { return perPod(milliseconds(cpu) - running*ran.Seconds()) }
-			c.add("CPU for a pod's start, ms", net(cpu, took/2+aftermath))
-			c.add("CPU for a running pod, microcores", perPod(1000*running))
-			c.add("RSS for a pod, KiB", perPod(1024*(n.resident()-empty)))
-			n.remove(n.startedOneByOne(c, "full")...)
-			cpu, took = burst("deletion", n.remove)
-			c.add("CPU for a pod's deletion, ms", net(cpu, took/2))
+			c.add("CPU for a pod's start, ms", starts/float64(size.rounds))
+			c.add("CPU for a pod's deletion, ms", deletions/float64(size.rounds))
 		})
 	}
+}
+
+// burst returns the agent's CPU time for work and its aftermath, and how long the work took.
+func (n *node) burst(name string, work func(...*v1.Pod) time.Time, pods []*v1.Pod) (cpu, took time.Duration) {
+	defer n.profile(name)()
+	before, began := n.cpu(n.Agent.PID()), time.Now()
+	took = work(pods...).Sub(began)
+	time.Sleep(aftermath)
+	return n.cpu(n.Agent.PID()) - before, took
 }
 
 // answerProbes serves at the address that the fake runtime gives every pod.
