@@ -9,6 +9,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"deckhand/cm/internal/device"
 	"deckhand/cm/internal/ledger"
@@ -196,5 +197,21 @@ func fragment(n *testNode, kinds []string) {
 		pod := newPod(n.t, fmt.Sprint("holder", node.ID), requesting(fmt.Sprint("cpu: ", len(g.CPUs))))
 		must(n.t, n.Admit(pod, nil))
 		n.store.with(func(st *state) { st.ledger.Put(pod.UID, ledger.Assignments{g}) })
+	}
+}
+
+func TestExclusiveNamesOnlyWhatThePoliciesAssign(t *testing.T) {
+	for _, tc := range []struct{ config, limits, want string }{
+		{"", "cpu: 1, memory: 1Mi", "[]"},
+		{"", "cpu: 1, memory: 1Mi, example.com/gpu: 1, example.com/of-the-cluster: 1", "[example.com/gpu]"},
+		{static, "cpu: 500m, memory: 1Mi", "[]"},
+		{static, "cpu: 1, memory: 1Mi", "[cpu]"},
+		{aligned, "cpu: 1, memory: 1Mi", "[cpu memory]"},
+	} {
+		n := newNode(t, tc.config)
+		n.startPlugin("example.com/gpu", nil, "0-a")
+		if got := fmt.Sprint(sets.List(n.Exclusive(newPod(t, "p", limited(tc.limits))))); got != tc.want {
+			t.Errorf("%s under %q: got %s, want %s", tc.limits, tc.config, got, tc.want)
+		}
 	}
 }

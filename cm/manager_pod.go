@@ -6,6 +6,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/klog/v2"
 
@@ -40,6 +41,26 @@ func (m *Manager) Fit(pod *v1.Pod, node *v1.Node, replaced ...types.UID) ([]Assi
 		return nil, rejection
 	}
 	return assignments, nil
+}
+
+// Exclusive names the resources of which a new pod gets a part to itself: its
+// devices, and under the static policies cpu and memory, which stands for huge pages too.
+func (m *Manager) Exclusive(pod *v1.Pod) sets.Set[v1.ResourceName] {
+	names := sets.New[v1.ResourceName]()
+	m.store.with(func(st *state) {
+		for _, request := range st.exclusiveRequestsLocked(pod, m.admitter.devices.Inventory()) {
+			if request.CPUs > 0 {
+				names.Insert(v1.ResourceCPU)
+			}
+			if len(request.Memory) > 0 {
+				names.Insert(v1.ResourceMemory)
+			}
+			for name := range request.Devices {
+				names.Insert(name)
+			}
+		}
+	})
+	return names
 }
 
 // Pinned counts the containers of a new pod that ask for exclusive CPUs, and for memory on chosen NUMA nodes.

@@ -3,7 +3,6 @@ package cm
 import (
 	"maps"
 	"slices"
-	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	helpers "k8s.io/component-helpers/resource"
@@ -29,18 +28,6 @@ func countedRequests(pod *v1.Pod) qos.Amounts {
 	requests := qos.Requests(pod)
 	requests[v1.ResourcePods] = 1
 	return requests
-}
-
-// MayHoldExclusiveResources reports whether a pod is of a kind that can be
-// assigned CPUs, memory or devices of its own: it is Guaranteed, or requests a
-// resource with a domain in its name. It does not depend on the node's policies.
-func MayHoldExclusiveResources(pod *v1.Pod) bool {
-	for name := range qos.Requests(pod) {
-		if strings.Contains(string(name), "/") {
-			return true
-		}
-	}
-	return qos.Class(pod) == v1.PodQOSGuaranteed
 }
 
 // staticPoliciesApply reports whether the static CPU and memory policies pin a pod's containers.

@@ -22,13 +22,14 @@ func ownedCondition(kind v1.PodConditionType) bool {
 
 // A statusPatch is the fields of a status that the agent owns, as a strategic
 // merge patch. Most are not omitted when empty, since that is how a patch clears one.
+// An address and its list are omitted together: the server refuses a status in which they disagree.
 type statusPatch struct {
 	ObservedGeneration         int64                    `json:"observedGeneration"`
 	Phase                      v1.PodPhase              `json:"phase"`
 	Reason                     string                   `json:"reason"`
 	Message                    string                   `json:"message"`
-	HostIP                     string                   `json:"hostIP"`
-	PodIP                      string                   `json:"podIP"`
+	HostIP                     string                   `json:"hostIP,omitempty"`
+	PodIP                      string                   `json:"podIP,omitempty"`
 	QOSClass                   v1.PodQOSClass           `json:"qosClass"`
 	InitContainerStatuses      []v1.ContainerStatus     `json:"initContainerStatuses"`
 	ContainerStatuses          []v1.ContainerStatus     `json:"containerStatuses"`

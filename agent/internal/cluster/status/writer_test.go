@@ -134,6 +134,21 @@ func TestPatchChangesOnlyOwnedFields(t *testing.T) {
 	})
 }
 
+// The API server refuses a status whose hostIP is not the first of its hostIPs.
+func TestAPodThatIsRejectedAfterItWaitedKeepsItsAddressesWhole(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		waiting := podIn(v1.PodPending, v1.ConditionFalse, "ContainersNotReady", "10.0.0.1")
+		waiting.Status.HostIP, waiting.Status.HostIPs = "10.0.0.1", []v1.HostIP{{IP: "10.0.0.1"}}
+		s := newServer(t, waiting)
+		s.Publish(&v1.Pod{ObjectMeta: waiting.ObjectMeta, Status: v1.PodStatus{Phase: v1.PodFailed, Reason: "OutOfcpu"}}, false, false)
+		s.after(time.Hour, "PATCH")
+		got := &s.pod.Status
+		if got.Phase != v1.PodFailed || got.HostIP != got.HostIPs[0].IP || got.PodIP != got.PodIPs[0].IP {
+			t.Errorf("status: %+v", got)
+		}
+	})
+}
+
 func TestTheFinalStatusPrecedesTheDeletionThroughAnOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer(t, podIn(v1.PodRunning, v1.ConditionTrue, "", "10.0.0.2"))

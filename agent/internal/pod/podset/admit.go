@@ -6,6 +6,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"deckhand/agent/internal/pod/admission"
 	"deckhand/agent/internal/podstate"
@@ -66,7 +67,7 @@ func (st *state) tryAdmit(e *entry) decision {
 	}
 	e.admission.needsPlacement = len(rejection.Insufficient) == 0
 	waitForRoom := decision{wait: "waiting for terminating pods to free their resources: " + rejection.Message}
-	if st.terminatingPodsFreeEnough(rejection) {
+	if st.fitsWithoutTerminating(e.pod, node) {
 		return waitForRoom
 	}
 	if preempting := st.preemptFor(e.pod, node); preempting {
@@ -167,27 +168,18 @@ func portRejection(port v1.ContainerPort, holder string) *cm.Rejection {
 	return &cm.Rejection{Reason: "NodePorts", Message: "Predicate NodePorts failed: " + portTaken(port, holder)}
 }
 
-// terminatingPodsFreeEnough reports whether the terminating pods may hold what a rejected pod lacks.
-func (st *state) terminatingPodsFreeEnough(rejection *cm.Rejection) bool {
-	freed := v1.ResourceList{}
-	anyExclusive := false
-	for _, other := range st.entries {
+// fitsWithoutTerminating reports whether a pod may fit once the terminating pods have gone.
+func (st *state) fitsWithoutTerminating(pod *v1.Pod, node *v1.Node) bool {
+	var terminating []types.UID
+	for uid, other := range st.entries {
 		if !other.isTerminating() {
 			continue
 		}
 		if other.hasNoSpec() {
 			return true
 		}
-		addResources(freed, other.requests())
-		anyExclusive = anyExclusive || cm.MayHoldExclusiveResources(other.pod)
+		terminating = append(terminating, uid)
 	}
-	if len(rejection.Insufficient) == 0 {
-		return anyExclusive // It lacks no amount, so it lacks exclusive CPUs, memory or devices.
-	}
-	for name, missing := range rejection.Insufficient {
-		if missing.Cmp(freed[name]) > 0 {
-			return false
-		}
-	}
-	return true
+	_, err := st.Resources.Fit(pod, node, terminating...)
+	return err == nil
 }

@@ -24,6 +24,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	criapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/klog/v2"
 
@@ -82,8 +83,10 @@ type Resources interface {
 	Allocatable() v1.ResourceList
 	// Admit reserves all of a pod's resources, or returns a [cm.Rejection] and reserves none.
 	Admit(*v1.Pod, *v1.Node) error
-	// Fit is like Admit, but reserves nothing.
+	// Fit is like Admit, but reserves nothing, and counts the given pods as gone.
 	Fit(*v1.Pod, *v1.Node, ...types.UID) ([]cm.Assignment, error)
+	// Exclusive names the resources of which a new pod gets a part to itself.
+	Exclusive(*v1.Pod) sets.Set[v1.ResourceName]
 	// Adopt accounts for a pod that was admitted before the agent started.
 	Adopt(*v1.Pod, []cm.Container)
 	// Victims returns the pods to preempt so that a critical pod fits.

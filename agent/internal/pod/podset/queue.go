@@ -102,9 +102,9 @@ func (p *queuePass) wouldDisplace(e *entry) *entry {
 		return nil
 	}
 	ports := admission.HostPorts(e.pod)
-	exclusive := cm.MayHoldExclusiveResources(e.pod)
+	exclusive := p.Resources.Exclusive(e.pod)
 	for _, older := range p.waiting {
-		if older.admission.needsPlacement && exclusive {
+		if older.admission.needsPlacement && exclusive.Intersection(p.Resources.Exclusive(older.pod)).Len() > 0 {
 			return older
 		}
 		if len(ports) > 0 {

@@ -4,11 +4,13 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	api "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"deckhand/cm"
@@ -17,7 +19,8 @@ import (
 // CPUs is the size of the node.
 const CPUs = 4
 
-// Resources is a container manager that counts whole CPUs, and nothing else. Its zero value is an empty node.
+// Resources is a container manager that counts whole CPUs. It also has one device
+// of every resource under example.com. Its zero value is an empty node.
 type Resources struct {
 	noCgroups
 	mu   sync.Mutex
@@ -48,9 +51,28 @@ func (r *Resources) missing(pod *v1.Pod) (cpus int64, admitted []*v1.Pod) {
 // Allocatable returns the node's CPUs.
 func (*Resources) Allocatable() v1.ResourceList { return cpuList(CPUs) }
 
-// Fit rejects a pod for which too few CPUs are free.
-func (r *Resources) Fit(pod *v1.Pod, _ *v1.Node, _ ...types.UID) ([]cm.Assignment, error) {
-	if missing, _ := r.missing(pod); missing > 0 {
+// Exclusive names a pod's devices.
+func (*Resources) Exclusive(pod *v1.Pod) sets.Set[v1.ResourceName] {
+	names := sets.New[v1.ResourceName]()
+	for name := range cm.PodRequests(pod) {
+		if strings.HasPrefix(string(name), "example.com/") {
+			names.Insert(name)
+		}
+	}
+	return names
+}
+
+// Fit rejects a pod for which too few CPUs are free, or whose device is taken.
+func (r *Resources) Fit(pod *v1.Pod, _ *v1.Node, gone ...types.UID) ([]cm.Assignment, error) {
+	missing, admitted := r.missing(pod)
+	for _, other := range admitted {
+		if slices.Contains(gone, other.UID) {
+			missing -= cpusOf(other)
+		} else if r.Exclusive(pod).Intersection(r.Exclusive(other)).Len() > 0 {
+			return nil, &cm.Rejection{Reason: "UnexpectedAdmissionError", Message: "its device is taken"}
+		}
+	}
+	if missing > 0 {
 		return nil, &cm.Rejection{Reason: "OutOfcpu", Message: "too few CPUs", Insufficient: cpuList(missing)}
 	}
 	return nil, nil
