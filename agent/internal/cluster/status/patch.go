@@ -101,6 +101,23 @@ func (v *podState) upToDate() bool {
 	return localUnchanged && (v.stored == remote || containsOwnedStatus(v.stored, remote))
 }
 
+// keepingTerminated returns a copy of v in which each container that is terminated
+// on the API server is so locally too, and whether that changes any.
+func (v *podState) keepingTerminated() (kept podState, differs bool) {
+	kept = *v
+	kept.local = v.local.DeepCopy()
+	local := &kept.local.Status
+	for _, list := range [][]v1.ContainerStatus{local.InitContainerStatuses, local.ContainerStatuses, local.EphemeralContainerStatuses} {
+		for i, status := range list {
+			remote := podstate.ContainerStatus(&v.remote.Status, status.Name)
+			if remote != nil && remote.State.Terminated != nil && status.State.Terminated == nil {
+				list[i], differs = *remote, true
+			}
+		}
+	}
+	return kept, differs
+}
+
 // patch returns the status patch, which leaves alone whatever others wrote. It
 // carries the UID, so it cannot apply to a new pod with the same name.
 func (v *podState) patch() []byte {

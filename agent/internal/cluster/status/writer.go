@@ -384,6 +384,16 @@ func (w *Writer) write(ctx context.Context, e *entry, next writeKind, v podState
 	pods := w.client.Pods(v.remote.Namespace)
 	if next == writeStatus {
 		reply, err := pods.Patch(ctx, v.remote.Name, types.StrategicMergePatchType, v.patch(), "status")
+		// The server may refuse to let a container leave "terminated". A mirror is then
+		// replaced. Any other pod gets the rest of its status.
+		outlived := false
+		if apierrors.IsInvalid(err) {
+			if rest, differs := v.keepingTerminated(); differs && e.uid == "" {
+				outlived = true
+			} else if differs {
+				reply, err = pods.Patch(ctx, v.remote.Name, types.StrategicMergePatchType, rest.patch(), "status")
+			}
+		}
 		if err == nil {
 			updateState(func(now *podState) {
 				if now.remote != nil && now.remote.UID == reply.UID {
@@ -398,7 +408,7 @@ func (w *Writer) write(ctx context.Context, e *entry, next writeKind, v podState
 		}
 		// A status that the server will never accept must not keep a deleted pod for
 		// ever, so in that case the pod is deleted without it.
-		if !apierrors.IsInvalid(err) && !kube.IsTooLarge(err) || !v.deletable {
+		if refused := apierrors.IsInvalid(err) || kube.IsTooLarge(err); !outlived && (!refused || !v.deletable) {
 			return err
 		}
 	}

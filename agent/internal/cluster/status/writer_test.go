@@ -72,6 +72,10 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		if err != nil || json.Unmarshal(body, pod) != nil {
 			s.t.Errorf("%s of %s: %v", r.Method, body, err)
 		}
+		if r.Method == http.MethodPatch && initTerminated(s.pod) && !initTerminated(pod) {
+			w.WriteHeader(http.StatusUnprocessableEntity)
+			return
+		}
 		if pod.UID == "" {
 			pod.UID = types.UID(strconv.Itoa(s.version))
 		}
@@ -80,6 +84,11 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(http.StatusOK)
 	_ = json.NewEncoder(w).Encode(pod)
+}
+
+func initTerminated(pod *v1.Pod) bool {
+	status := podstate.ContainerStatus(&pod.Status, "init")
+	return status != nil && status.State.Terminated != nil
 }
 
 // after lets time pass, and checks the calls that were made in it.
@@ -145,6 +154,33 @@ func TestAPodThatIsRejectedAfterItWaitedKeepsItsAddressesWhole(t *testing.T) {
 		got := &s.pod.Status
 		if got.Phase != v1.PodFailed || got.HostIP != got.HostIPs[0].IP || got.PodIP != got.PodIPs[0].IP {
 			t.Errorf("status: %+v", got)
+		}
+	})
+}
+
+func TestAContainerThatMayNotLeaveTerminatedFreezesNothingElse(t *testing.T) {
+	ended := v1.ContainerState{Terminated: &v1.ContainerStateTerminated{}}
+	running := v1.ContainerState{Running: &v1.ContainerStateRunning{}}
+	withInit := func(ready v1.ConditionStatus, state v1.ContainerState, annotation string) *v1.Pod {
+		pod := podIn(v1.PodRunning, ready, "", "10.0.0.2")
+		pod.Annotations = map[string]string{annotation: "hash"}
+		pod.Status.InitContainerStatuses = []v1.ContainerStatus{{Name: "init", State: state}}
+		return pod
+	}
+	synctest.Test(t, func(t *testing.T) {
+		s := newServer(t, withInit(v1.ConditionTrue, ended, "ordinary"))
+		s.Publish(withInit(v1.ConditionFalse, running, "ordinary"), false, false)
+		s.after(time.Hour, "PATCH PATCH")
+		if !initTerminated(s.pod) || podstate.Condition(&s.pod.Status, v1.PodReady).Status != v1.ConditionFalse {
+			t.Errorf("status: %+v", s.pod.Status)
+		}
+	})
+	synctest.Test(t, func(t *testing.T) {
+		s := newServer(t, withInit(v1.ConditionFalse, ended, podstate.AnnotationMirror))
+		s.Publish(withInit(v1.ConditionFalse, running, podstate.AnnotationConfigHash), true, false)
+		s.after(time.Hour, "PATCH DELETE POST PATCH")
+		if s.pod.Status.InitContainerStatuses[0].State.Running == nil {
+			t.Errorf("the mirror's status: %+v", s.pod.Status)
 		}
 	})
 }

@@ -26,7 +26,8 @@ type admissionProgress struct {
 	// wait is why the pod waits, as its worker was last told.
 	wait string
 	// needsPlacement means that the node has enough of everything by amount, but
-	// not the exclusive CPUs, memory or devices that the pod needs.
+	// not the exclusive CPUs, memory or devices that the pod needs, or that an
+	// older pod waits for some of those.
 	needsPlacement bool
 }
 

@@ -104,7 +104,8 @@ func (p *queuePass) wouldDisplace(e *entry) *entry {
 	ports := admission.HostPorts(e.pod)
 	exclusive := p.Resources.Exclusive(e.pod)
 	for _, older := range p.waiting {
-		if older.admission.needsPlacement && exclusive.Intersection(p.Resources.Exclusive(older.pod)).Len() > 0 {
+		if older.admission.needsPlacement && exclusive.Len() > 0 && exclusive.Intersection(p.Resources.Exclusive(older.pod)).Len() > 0 {
+			e.admission.needsPlacement = true // So later pods leave it its other resources too.
 			return older
 		}
 		if len(ports) > 0 {

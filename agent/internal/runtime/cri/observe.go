@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math"
+	"slices"
 	"strconv"
 	"time"
 
@@ -115,15 +117,23 @@ func instanceFrom(c *api.ContainerStatus, sandboxID string) podstate.Instance {
 	default:
 		instance.State = podstate.Unknown
 	}
-	if user := c.GetUser().GetLinux(); user != nil {
-		instance.User = &v1.ContainerUser{Linux: &v1.LinuxContainerUser{UID: user.GetUid(), GID: user.GetGid(), SupplementalGroups: user.GetSupplementalGroups()}}
-	}
+	instance.User = userFrom(c.GetUser().GetLinux())
 	for _, mount := range c.GetMounts() {
 		if mount.GetContainerPath() == annotations[podstate.AnnotationMessagePath] {
 			instance.TerminationFile = mount.GetHostPath()
 		}
 	}
 	return instance
+}
+
+// userFrom returns nil for a user with an id that the kernel allows and the API server
+// does not, since it would refuse the pod's whole status.
+func userFrom(user *api.LinuxContainerUser) *v1.ContainerUser {
+	ids := append([]int64{user.GetUid(), user.GetGid()}, user.GetSupplementalGroups()...)
+	if user == nil || slices.Min(ids) < 0 || slices.Max(ids) > math.MaxInt32 {
+		return nil
+	}
+	return &v1.ContainerUser{Linux: &v1.LinuxContainerUser{UID: user.GetUid(), GID: user.GetGid(), SupplementalGroups: user.GetSupplementalGroups()}}
 }
 
 func timeFrom(nanoseconds int64) time.Time {
