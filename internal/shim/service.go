@@ -34,6 +34,15 @@ type service struct {
 	holderProgram string
 	holder        atomic.Pointer[holderTask] // nil if the pod has a pause container, or no sandbox any more
 	startTimes    sync.Map                   // a time.Time for the id of each container that has been started
+	outputs       sync.Map                   // an *output for the id of each container
+}
+
+// outputOf returns nil for an id that is no container's.
+func (s *service) outputOf(id string) *output {
+	if held, ok := s.outputs.Load(id); ok {
+		return held.(*output)
+	}
+	return nil
 }
 
 // holderOf returns the holder that a call is about, or nil.
@@ -66,7 +75,11 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.
 	if err != nil {
 		return nil, errgrpc.ToGRPC(err)
 	}
-	return s.TTRPCTaskService.Create(ctx, r)
+	reply, err := s.TTRPCTaskService.Create(ctx, r)
+	if err == nil {
+		s.outputs.Store(r.GetID(), holdOutput(r.GetStdout(), r.GetStderr()))
+	}
+	return reply, err
 }
 
 // holdable reports whether a holder can stand in for a task. With any doubt it cannot.
@@ -109,15 +122,27 @@ func (s *service) State(ctx context.Context, r *task.StateRequest) (*task.StateR
 	return s.TTRPCTaskService.State(ctx, r)
 }
 
+// Pids counts an exited container's process for as long as its output is unread. A containerd
+// that starts deletes each task that has no process, before it has opened any container's output.
 func (s *service) Pids(ctx context.Context, r *task.PidsRequest) (*task.PidsResponse, error) {
-	h := s.holderOf(r.GetID(), "")
-	switch {
-	case h == nil:
-		return s.TTRPCTaskService.Pids(ctx, r)
-	case h.hasExited():
-		return &task.PidsResponse{}, nil
+	only := func(pid uint32) *task.PidsResponse {
+		return &task.PidsResponse{Processes: []*tasktypes.ProcessInfo{{Pid: pid}}}
 	}
-	return &task.PidsResponse{Processes: []*tasktypes.ProcessInfo{{Pid: h.pid}}}, nil
+	if h := s.holderOf(r.GetID(), ""); h != nil {
+		if h.hasExited() {
+			return &task.PidsResponse{}, nil
+		}
+		return only(h.pid), nil
+	}
+	reply, err := s.TTRPCTaskService.Pids(ctx, r)
+	if len(reply.GetProcesses()) > 0 {
+		return reply, err
+	}
+	if state, _ := s.State(ctx, &task.StateRequest{ID: r.GetID()}); state != nil && !s.outputOf(r.GetID()).drained() {
+		s.recordExit(ctx, state)
+		return only(state.GetPid()), nil
+	}
+	return reply, err
 }
 
 func (s *service) Connect(ctx context.Context, r *task.ConnectRequest) (*task.ConnectResponse, error) {
@@ -142,10 +167,12 @@ func (s *service) Wait(ctx context.Context, r *task.WaitRequest) (*task.WaitResp
 }
 
 // Kill answers by itself for a container that has exited, which containerd kills before
-// it deletes it. What such a container left running has been killed at its exit.
+// it deletes it. What such a container left running has been killed at its exit. The answer
+// waits until containerd has read the container's output, which it would otherwise give up.
 func (s *service) Kill(ctx context.Context, r *task.KillRequest) (*emptypb.Empty, error) {
 	state, err := s.State(ctx, &task.StateRequest{ID: r.GetID(), ExecID: r.GetExecID()})
 	if err == nil && r.GetExecID() == "" && state.GetStatus() == tasktypes.Status_STOPPED {
+		s.outputOf(r.GetID()).awaitDrained(ctx)
 		return nil, errgrpc.ToGRPC(errFinished)
 	}
 	if h := s.holderOf(r.GetID(), r.GetExecID()); h != nil {
@@ -166,20 +193,27 @@ func (s *service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.Dele
 	if state == nil || r.GetExecID() != "" {
 		return s.TTRPCTaskService.Delete(ctx, r)
 	}
-	if began, ran := s.startTimes.Load(r.GetID()); ran && state.GetStatus() == tasktypes.Status_STOPPED {
-		exit := exitcodes.Exit{StartedAt: began.(time.Time), FinishedAt: state.GetExitedAt().AsTime(), Code: int32(state.GetExitStatus())}
-		if err := exitcodes.Record(state.GetBundle(), exit); err != nil {
-			log.G(ctx).WithError(err).Error("Cannot record a container's exit code")
-		}
-	}
+	s.recordExit(ctx, state)
 	release := retainFilesystem(filepath.Join(state.GetBundle(), "rootfs"))
 	reply, err := s.TTRPCTaskService.Delete(ctx, r)
 	go release()
 	if err == nil {
 		s.startTimes.Delete(r.GetID())
+		s.outputOf(r.GetID()).release()
+		s.outputs.Delete(r.GetID())
 		_ = markNoContainer(state.GetBundle()) // Without the mark, the container is merely deleted again.
 	}
 	return reply, err
+}
+
+// recordExit does nothing for a container that runs, or never did.
+func (s *service) recordExit(ctx context.Context, state *task.StateResponse) {
+	if began, ran := s.startTimes.Load(state.GetID()); ran && state.GetStatus() == tasktypes.Status_STOPPED {
+		exit := exitcodes.Exit{StartedAt: began.(time.Time), FinishedAt: state.GetExitedAt().AsTime(), Code: int32(state.GetExitStatus())}
+		if err := exitcodes.Record(state.GetBundle(), exit); err != nil {
+			log.G(ctx).WithError(err).Error("Cannot record a container's exit code")
+		}
+	}
 }
 
 // Shutdown follows each task's deletion, and ends the shim if that was the last.

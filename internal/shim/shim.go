@@ -4,7 +4,7 @@
 //   - Where it can, it starts a [deckhand/internal/holder] instead of a pod's pause container.
 //   - A container that has exited is not killed, and one that was deleted is not deleted again.
 //
-// It also keeps each container's exit code for a containerd that restarts.
+// It also keeps each container's exit code and last output for a containerd that restarts, or is slow.
 //
 // There is still one shim for each pod, so a shim's death costs one pod.
 package shim

@@ -161,11 +161,11 @@ func TestAJobSurvivesTheAgentsDeathAndTheRuntimesRestartDuringItsStart(t *testin
 	})
 }
 
-func TestAJobThatEndsWhileTheRuntimeIsDeadKeepsItsExitCode(t *testing.T) {
+func TestAJobThatEndsWhileTheRuntimeIsDeadKeepsItsExitCodeAndLog(t *testing.T) {
 	lab.Run(t, lab.Options{BundledRuntime: true}, func(l *lab.Lab) {
 		var pids []string
-		for name, code := range map[string]string{"good": "0", "bad": "3"} {
-			l.Static(name, manifest(l, name, "until [ -e /out/go ]; do sleep 0.1; done; exit "+code, "", "restartPolicy: Never"))
+		for name, end := range map[string]string{"good": "echo done", "bad": "echo broken >&2; exit 3", "silent": "true"} {
+			l.Static(name, manifest(l, name, "until [ -e /out/go ]; do sleep 0.1; done; "+end, "", "restartPolicy: Never"))
 			pids = append(pids, l.Do("cat", bundles+containerOf(l.Ready(name))+"/init.pid"))
 		}
 		l.Containerd.Kill()
@@ -177,6 +177,12 @@ func TestAJobThatEndsWhileTheRuntimeIsDeadKeepsItsExitCode(t *testing.T) {
 		ended(l, "good", v1.PodSucceeded)
 		if exit := ended(l, "bad", v1.PodFailed).Status.ContainerStatuses[0].State.Terminated; exit.ExitCode != 3 {
 			t.Errorf("the job ended with %+v, want code 3", exit)
+		}
+		ended(l, "silent", v1.PodSucceeded)
+		for name, want := range map[string]string{"good": "done", "bad": "broken"} {
+			if got := l.Do("deckhand", "logs", name); got != want {
+				t.Errorf("the log of %s is %q, want %q", name, got, want)
+			}
 		}
 	})
 }
