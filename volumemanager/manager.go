@@ -17,6 +17,7 @@ import (
 	"deckhand/volumemanager/internal/csi"
 	"deckhand/volumemanager/internal/drivers"
 	"deckhand/volumemanager/internal/emptydir"
+	"deckhand/volumemanager/internal/expansion"
 	"deckhand/volumemanager/internal/hostpath"
 	"deckhand/volumemanager/internal/local"
 	"deckhand/volumemanager/internal/mounts"
@@ -114,9 +115,10 @@ func newManager(options Options, dial drivers.Dialer, shareMount func(dir string
 	emptyDirPlugin := emptydir.Plugin{Root: m.root, Allocatable: options.Allocatable}
 	projectedPlugin := projected.Plugin{Plugin: emptyDirPlugin, Objects: options.Objects, Certificates: options.Certificates,
 		Pins: &m.pins, Quota: &projected.Quota{}}
-	localPlugin := local.Plugin{Root: m.root, Events: options.Events}
+	expander := &expansion.Expander{NodeName: options.NodeName, Cluster: options.Cluster, Events: options.Events}
+	localPlugin := local.Plugin{Root: m.root, Events: options.Events, Expander: expander}
 	csiPlugin := &csi.Plugin{Root: m.root, NodeName: options.NodeName, Cluster: options.Cluster, Objects: options.Objects,
-		Events: options.Events, Connect: m.drivers.Connect}
+		Expander: expander, Connect: m.drivers.Connect}
 	m.plugins = map[volume.Kind]volume.Plugin{
 		volume.EmptyDir: emptyDirPlugin, volume.HostPath: hostpath.Plugin{}, volume.NFS: nfs.Plugin{Root: m.root},
 		volume.ConfigMap: projectedPlugin, volume.Secret: projectedPlugin, volume.DownwardAPI: projectedPlugin, volume.Projected: projectedPlugin,

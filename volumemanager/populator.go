@@ -25,7 +25,7 @@ const (
 	initialLookupBackoff = 10 * time.Millisecond
 	// waitingLookupPeriod applies while the pod waits for the volume. It also bounds the backoff.
 	waitingLookupPeriod = 5 * time.Second
-	// mountedLookupPeriod applies to a mounted CSI volume, which may grow or require republishing.
+	// mountedLookupPeriod applies to a mounted CSI or local volume, which may grow or require republishing.
 	mountedLookupPeriod = time.Minute
 )
 
@@ -158,7 +158,7 @@ func (m *Manager) lookupLoop(ctx context.Context, p *desiredPod, dv *desiredVolu
 			due = time.After(delays.Next())
 		case !dv.usable():
 			due = time.After(waitingLookupPeriod)
-		case dv.mount.ref.Kind == volume.CSI:
+		case dv.mount.ref.Kind == volume.CSI, dv.mount.ref.Kind == volume.Local && m.resolver.Cluster != nil:
 			due = time.After(mountedLookupPeriod)
 		}
 		p.changed.Fire()

@@ -9,13 +9,13 @@ package csi
 import (
 	"context"
 	"fmt"
-	"sync"
 	"time"
 
 	csipb "github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"deckhand/volumemanager/internal/expansion"
 	"deckhand/volumemanager/internal/volume"
 )
 
@@ -29,13 +29,9 @@ type Plugin struct {
 	NodeName string
 	Cluster  *volume.Cluster // nil with no cluster, where all volumes are inline
 	Objects  volume.Objects
-	Events   volume.Recorder
+	Expander *expansion.Expander
 	// Connect returns a client of a registered driver, and the function that closes it.
 	Connect func(driver string) (csipb.NodeClient, func(), error)
-
-	mu sync.Mutex // guards sizes
-	// sizes has, for each volume, the largest capacity that needs no more NodeExpandVolume calls.
-	sizes map[volume.Ref]int64
 }
 
 // A session is one operation's connection to a driver.

@@ -35,11 +35,7 @@ func (p *Plugin) Locate(spec *volume.Spec) volume.Location {
 // that has grown.
 func (p *Plugin) Publish(ctx context.Context, spec *volume.Spec, refresh bool) (volume.PublishResult, error) {
 	publish := !refresh || ptr.Deref(driverSpec(spec).RequiresRepublish, false)
-	grown := false
-	if expandable(spec) {
-		p.initSize(spec)
-		grown = p.hasGrown(spec)
-	}
+	grown := p.Expander.Due(spec)
 	if !publish && !grown {
 		return volume.PublishResult{}, nil
 	}

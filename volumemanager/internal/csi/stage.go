@@ -147,7 +147,7 @@ func (p *Plugin) cleanupStaging(ctx context.Context, ref volume.Ref) error {
 	} else if mounted {
 		return fmt.Errorf("driver %q left a mount at %s", ref.Driver, path)
 	}
-	p.forgetSize(ref)
+	p.Expander.Forget(ref)
 	if err := removeEmpty(path); errors.Is(err, unix.ENOTEMPTY) {
 		// The driver is done with it, so the volume may be detached all the same.
 		klog.FromContext(ctx).Error(err, "Leaving files in a staging folder", "driver", ref.Driver)

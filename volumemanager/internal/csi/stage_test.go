@@ -5,12 +5,13 @@ import (
 	"path/filepath"
 	"testing"
 
+	"deckhand/volumemanager/internal/expansion"
 	"deckhand/volumemanager/internal/mounts"
 	"deckhand/volumemanager/internal/volume"
 )
 
 func TestWhichMountsBlockAnUnstage(t *testing.T) {
-	p := &Plugin{Root: volume.Root(t.TempDir())}
+	p := &Plugin{Root: volume.Root(t.TempDir()), Expander: &expansion.Expander{}}
 	ref, other := volume.Ref{Driver: "d.test", Handle: "own"}, volume.Ref{Driver: "d.test", Handle: "other"}
 	if _, err := (record{Driver: other.Driver, Handle: other.Handle}).save(p.stagingRecordDir(other)); err != nil {
 		t.Fatal(err)
@@ -34,7 +35,7 @@ func TestWhichMountsBlockAnUnstage(t *testing.T) {
 }
 
 func TestAnUnreadableRecordIsNotTakenForALostOne(t *testing.T) {
-	p := &Plugin{Root: volume.Root(t.TempDir())}
+	p := &Plugin{Root: volume.Root(t.TempDir()), Expander: &expansion.Expander{}}
 	ref := volume.Ref{Pod: "p", Kind: volume.CSI, Name: "v"}
 	unreadable := filepath.Join(p.Root.Mount(ref), recordName)
 	if err := os.MkdirAll(unreadable, 0o700); err != nil {

@@ -13,7 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
 	mountutils "k8s.io/mount-utils"
 	"k8s.io/utils/exec"
 	"k8s.io/utils/ptr"
@@ -21,6 +23,7 @@ import (
 	"deckhand/internal/fdlimit"
 	"deckhand/internal/mountid"
 	"deckhand/volumemanager/internal/blockdev"
+	"deckhand/volumemanager/internal/expansion"
 	"deckhand/volumemanager/internal/mounts"
 	"deckhand/volumemanager/internal/usage"
 	"deckhand/volumemanager/internal/volume"
@@ -28,8 +31,9 @@ import (
 
 // Plugin serves local volumes.
 type Plugin struct {
-	Root   volume.Root
-	Events volume.Recorder
+	Root     volume.Root
+	Events   volume.Recorder
+	Expander *expansion.Expander
 }
 
 // globalMountPath returns where a volume's disk is mounted once for all pods.
@@ -83,6 +87,7 @@ func options(spec *volume.Spec) []string {
 
 // Unstage implements [volume.Stager].
 func (p Plugin) Unstage(_ context.Context, ref volume.Ref) error {
+	p.Expander.Forget(ref)
 	if !ref.Block {
 		return mounts.CleanupMountPoint(p.globalMountPath(ref.Name))
 	}
@@ -113,11 +118,42 @@ func (p Plugin) Locate(spec *volume.Spec) volume.Location {
 	return volume.Location{Path: p.Root.Mount(spec.Ref), Relabel: !spec.ReadOnly}
 }
 
-// Publish implements [volume.Plugin].
-func (p Plugin) Publish(_ context.Context, spec *volume.Spec, refresh bool) (volume.PublishResult, error) {
-	if refresh {
-		return volume.PublishResult{}, nil
+// Publish implements [volume.Plugin]. It also expands a volume that has grown.
+func (p Plugin) Publish(ctx context.Context, spec *volume.Spec, refresh bool) (result volume.PublishResult, err error) {
+	if !refresh {
+		result, err = p.publish(spec)
 	}
+	if err == nil && p.Expander.Due(spec) {
+		// The pod runs with the size that it has. The claim shows a failure, and the next refresh tries again.
+		if err := p.Expander.Expand(ctx, spec, p.growing(spec)); err != nil {
+			klog.FromContext(ctx).V(2).Info("Cannot expand a local volume yet", "volume", spec.Ref.Name, "cause", err)
+		}
+	}
+	return result, err
+}
+
+// growing makes a disk's file system fill the disk. A folder and a raw device need nothing.
+func (p Plugin) growing(spec *volume.Spec) expansion.Grow {
+	return func(context.Context, resource.Quantity) (expansion.Outcome, error) {
+		if disk, err := isDisk(spec); err != nil || !disk || spec.Ref.Block {
+			return expansion.Failed, err
+		}
+		// Names under /dev/disk move, so the mount table says which disk it is.
+		mounted := p.globalMountPath(spec.Ref.Name)
+		device, _, err := mountutils.GetDeviceNameFromMount(mounts.Command(), mounted)
+		if err != nil || device == "" {
+			return expansion.Failed, cmp.Or(err, errNotMounted(spec, mounted))
+		}
+		_, err = mountutils.NewResizeFs(exec.New()).Resize(device, mounted)
+		return expansion.Failed, err
+	}
+}
+
+func errNotMounted(spec *volume.Spec, path string) error {
+	return fmt.Errorf("disk %s is no longer mounted at %s", spec.PV.Spec.Local.Path, path)
+}
+
+func (p Plugin) publish(spec *volume.Spec) (volume.PublishResult, error) {
 	disk, err := isDisk(spec)
 	if err != nil {
 		return volume.PublishResult{}, volume.NoEffect(err)
@@ -138,7 +174,7 @@ func (p Plugin) Publish(_ context.Context, spec *volume.Spec, refresh bool) (vol
 	if disk {
 		source = p.globalMountPath(spec.Ref.Name)
 		if mounted, _ := mountid.IsMountPoint(source); !mounted {
-			return volume.PublishResult{}, volume.NoEffect(fmt.Errorf("disk %s is no longer mounted at %s", spec.PV.Spec.Local.Path, source))
+			return volume.PublishResult{}, volume.NoEffect(errNotMounted(spec, source))
 		}
 	}
 	err = mounts.Ensure(target, func() error {
