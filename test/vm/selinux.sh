@@ -11,5 +11,7 @@ EOF
 mountpoint -q /sys/fs/selinux || mount -t selinuxfs selinuxfs /sys/fs/selinux
 dd if=/run/policy of=/sys/fs/selinux/load bs=16M status=none # The kernel wants it in one write.
 echo 1 >/sys/fs/selinux/enforce
+mkdir -p /var/lib/containerd
+chcon system_u:object_r:image_file_t:s0 /var/lib/containerd
 source testdata/start-runtime
 vm.test -test.v -test.timeout=0 -test.run SELinux

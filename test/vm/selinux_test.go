@@ -18,8 +18,8 @@ const labelledStorage = `
 
 // bindDisk does what the controller manager would.
 const bindDisk = `uid=$(kubectl get pvc disk -o 'jsonpath={.metadata.uid}')
-	kubectl patch pv disk -p "{spec: {claimRef: {namespace: default, name: disk, uid: $uid}}}"
-	kubectl patch pvc disk --subresource=status -p '{status: {phase: Bound}}'`
+	kubectl patch pv disk -p "spec: {claimRef: {namespace: default, name: disk, uid: $uid}}"
+	kubectl patch pvc disk --subresource=status -p 'status: {phase: Bound}'`
 
 func createObjects(t *testing.T, objects string) {
 	shell(t, "kubectl create --validate=false -f - <<'YAML'\n# Not JSON.\n"+objects+"\nYAML")
@@ -42,7 +42,7 @@ func TestSELinux(t *testing.T) {
 		g.expectInside(t, "confined", "cat /proc/self/attr/current", "system_u:system_r:container_t:s0:c1,c2")
 		g.expectInside(t, "confined", "set -e; for f in /scratch/a /part/b /dev/termination-log; do cat /page/text /text /etc/hosts >$f; done; echo used", "used")
 		g.expectInside(t, "confined", "cat /host/file", "Permission denied")
-		shell(t, `kubectl patch secret page -p '{stringData: {text: changed}}'`)
+		shell(t, `kubectl patch secret page -p '{"stringData": {"text": "changed"}}'`)
 		awaitOutput(t, "cat /var/lib/kubelet/pods/*/volumes/*secret/page/text", "changed")
 		g.expectInside(t, "confined", "cat /page/text", "changed")
 	})
