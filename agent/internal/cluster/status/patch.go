@@ -2,10 +2,14 @@ package status
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"deckhand/agent/internal/podstate"
 )
@@ -101,17 +105,23 @@ func (v *podState) upToDate() bool {
 	return localUnchanged && (v.stored == remote || containsOwnedStatus(v.stored, remote))
 }
 
-// keepingTerminated returns a copy of v in which each container that is terminated
-// on the API server is so locally too, and whether that changes any.
-func (v *podState) keepingTerminated() (kept podState, differs bool) {
+// keepingTerminated returns a copy of v in which each container that the API server's refusal
+// will not let leave "terminated" is as the server has it, and whether there is any such.
+func (v *podState) keepingTerminated(refusal error) (kept podState, differs bool) {
+	status, ok := errors.AsType[*apierrors.StatusError](refusal)
+	if !ok || status.ErrStatus.Details == nil {
+		return *v, false
+	}
 	kept = *v
 	kept.local = v.local.DeepCopy()
-	local := &kept.local.Status
-	for _, list := range [][]v1.ContainerStatus{local.InitContainerStatuses, local.ContainerStatuses, local.EphemeralContainerStatuses} {
-		for i, status := range list {
-			remote := podstate.ContainerStatus(&v.remote.Status, status.Name)
-			if remote != nil && remote.State.Terminated != nil && status.State.Terminated == nil {
-				list[i], differs = *remote, true
+	remote := &v.remote.Status
+	for list, stored := range map[string][]v1.ContainerStatus{"initContainerStatuses": remote.InitContainerStatuses,
+		"containerStatuses": remote.ContainerStatuses, "ephemeralContainerStatuses": remote.EphemeralContainerStatuses} {
+		for i, container := range stored { // The server counts in its own list.
+			field := fmt.Sprintf("status.%s[%d].state", list, i)
+			refused := slices.ContainsFunc(status.ErrStatus.Details.Causes, func(c metav1.StatusCause) bool { return c.Field == field })
+			if local := podstate.ContainerStatus(&kept.local.Status, container.Name); refused && local != nil && container.State.Terminated != nil {
+				*local, differs = container, true
 			}
 		}
 	}

@@ -369,60 +369,66 @@ func (v *podState) ref() klog.ObjectRef {
 
 // write makes the request for v, a copy of e's state, and records the result in e.
 func (w *Writer) write(ctx context.Context, e *entry, next writeKind, v podState) error {
-	updateState := func(change func(*podState)) {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		change(&e.podState)
-	}
-	if next == createMirror {
+	switch next {
+	case createMirror:
 		mirror, err := w.createMirror(ctx, v.local)
 		if err == nil {
-			updateState(func(v *podState) { v.reset(mirror) })
+			w.record(e, func(now *podState) { now.reset(mirror) })
 		}
 		return err
-	}
-	pods := w.client.Pods(v.remote.Namespace)
-	if next == writeStatus {
-		reply, err := pods.Patch(ctx, v.remote.Name, types.StrategicMergePatchType, v.patch(), "status")
-		// The server may refuse to let a container leave "terminated". A mirror is then
-		// replaced. Any other pod gets the rest of its status.
-		outlived := false
-		if apierrors.IsInvalid(err) {
-			if rest, differs := v.keepingTerminated(); differs && e.uid == "" {
-				outlived = true
-			} else if differs {
-				reply, err = pods.Patch(ctx, v.remote.Name, types.StrategicMergePatchType, rest.patch(), "status")
-			}
-		}
-		if err == nil {
-			updateState(func(now *podState) {
-				if now.remote != nil && now.remote.UID == reply.UID {
-					if now.remote == v.remote { // The reply is newer than what the write began from.
-						now.reset(reply)
-					} else {
-						now.observe(reply)
-					}
-					now.sent, now.stored = &v.local.Status, &reply.Status
-				}
-			})
-		}
-		// A status that the server will never accept must not keep a deleted pod for
-		// ever, so in that case the pod is deleted without it.
-		if refused := apierrors.IsInvalid(err) || kube.IsTooLarge(err); !outlived && (!refused || !v.deletable) {
+	case writeStatus:
+		if mustDelete, err := w.patchStatus(ctx, e, v); !mustDelete {
 			return err
 		}
 	}
-	err := pods.Delete(ctx, v.remote.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(v.remote.UID))})
+	err := w.client.Pods(v.remote.Namespace).Delete(ctx, v.remote.Name,
+		metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(v.remote.UID))})
 	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
 		return err
 	}
-	updateState(func(now *podState) {
+	w.record(e, func(now *podState) {
 		now.deleted = true
 		if e.uid == "" || next == writeStatus {
 			now.observeDeleted(v.remote)
 		}
 	})
 	return nil
+}
+
+// patchStatus writes v's status, or finds that the object must be deleted without it.
+func (w *Writer) patchStatus(ctx context.Context, e *entry, v podState) (mustDelete bool, err error) {
+	pods := w.client.Pods(v.remote.Namespace)
+	reply, err := pods.Patch(ctx, v.remote.Name, types.StrategicMergePatchType, v.patch(), "status")
+	// The server may refuse to let a container leave "terminated". A mirror is then
+	// replaced. Any other pod gets the rest of its status.
+	if rest, differs := v.keepingTerminated(err); differs {
+		if e.uid == "" {
+			return true, err
+		}
+		reply, err = pods.Patch(ctx, v.remote.Name, types.StrategicMergePatchType, rest.patch(), "status")
+	}
+	if err != nil {
+		// A status that the server will never accept must not keep a deleted pod for ever.
+		return v.deletable && (apierrors.IsInvalid(err) || kube.IsTooLarge(err)), err
+	}
+	w.record(e, func(now *podState) {
+		if now.remote != nil && now.remote.UID == reply.UID {
+			if now.remote == v.remote { // The reply is newer than what the write began from.
+				now.reset(reply)
+			} else {
+				now.observe(reply)
+			}
+			now.sent, now.stored = &v.local.Status, &reply.Status
+		}
+	})
+	return false, nil
+}
+
+// record changes the state of an entry from its own goroutine, which then looks for the next write by itself.
+func (w *Writer) record(e *entry, change func(*podState)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	change(&e.podState)
 }
 
 // urgent reports whether Services or controllers are waiting for the change.

@@ -12,9 +12,12 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
+	"k8s.io/apimachinery/pkg/util/validation/field"
 
 	"deckhand/agent/internal/cluster/kube/kubetest"
 	"deckhand/agent/internal/podstate"
@@ -73,7 +76,12 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			s.t.Errorf("%s of %s: %v", r.Method, body, err)
 		}
 		if r.Method == http.MethodPatch && initTerminated(s.pod) && !initTerminated(pod) {
+			refusal := apierrors.NewInvalid(schema.GroupKind{Kind: "Pod"}, pod.Name,
+				field.ErrorList{field.Forbidden(field.NewPath("status", "initContainerStatuses").Index(0).Child("state"), "")}).ErrStatus
+			refusal.APIVersion, refusal.Kind = "v1", "Status"
+			w.Header().Set("Content-Type", "application/json")
 			w.WriteHeader(http.StatusUnprocessableEntity)
+			_ = json.NewEncoder(w).Encode(refusal)
 			return
 		}
 		if pod.UID == "" {
@@ -164,14 +172,15 @@ func TestAContainerThatMayNotLeaveTerminatedFreezesNothingElse(t *testing.T) {
 	withInit := func(ready v1.ConditionStatus, state v1.ContainerState, annotation string) *v1.Pod {
 		pod := podIn(v1.PodRunning, ready, "", "10.0.0.2")
 		pod.Annotations = map[string]string{annotation: "hash"}
-		pod.Status.InitContainerStatuses = []v1.ContainerStatus{{Name: "init", State: state}}
+		pod.Status.InitContainerStatuses = []v1.ContainerStatus{{Name: "init", State: state}, {Name: "sidecar", State: state}}
 		return pod
 	}
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer(t, withInit(v1.ConditionTrue, ended, "ordinary"))
 		s.Publish(withInit(v1.ConditionFalse, running, "ordinary"), false, false)
 		s.after(time.Hour, "PATCH PATCH")
-		if !initTerminated(s.pod) || podstate.Condition(&s.pod.Status, v1.PodReady).Status != v1.ConditionFalse {
+		if !initTerminated(s.pod) || s.pod.Status.InitContainerStatuses[1].State.Running == nil ||
+			podstate.Condition(&s.pod.Status, v1.PodReady).Status != v1.ConditionFalse {
 			t.Errorf("status: %+v", s.pod.Status)
 		}
 	})
