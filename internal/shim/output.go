@@ -32,7 +32,7 @@ type heldFIFO struct {
 	fd   int
 }
 
-// holdOutput ignores a path that is not a FIFO's, such as a logging URI or the empty stderr of a terminal.
+// holdOutput ignores a path that is not a FIFO's, such as a logging URI.
 func holdOutput(paths ...string) *output {
 	o := &output{}
 	for _, path := range paths {
@@ -51,6 +51,7 @@ func holdOutput(paths ...string) *output {
 // drained reports whether the FIFO is empty, and has no writer left.
 func (f heldFIFO) drained() bool {
 	// A reader's open waits for a writer, and poll reports no hang-up before it has seen one.
+	// The shim may have closed its own by now, and opens none for the stderr of a terminal.
 	if writer, err := unix.Open(f.path, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
 		_ = unix.Close(writer)
 	}

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -28,6 +29,9 @@ import (
 	"deckhand/volumemanager/internal/usage"
 	"deckhand/volumemanager/internal/volume"
 )
+
+// claimPatience is how long a pod's start waits for the API server to record an expansion.
+const claimPatience = 5 * time.Second
 
 // Plugin serves local volumes.
 type Plugin struct {
@@ -122,6 +126,9 @@ func (p Plugin) Locate(spec *volume.Spec) volume.Location {
 func (p Plugin) Publish(ctx context.Context, spec *volume.Spec, refresh bool) (result volume.PublishResult, err error) {
 	if !refresh {
 		result, err = p.publish(spec)
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, claimPatience)
+		defer cancel()
 	}
 	if err == nil && p.Expander.Due(spec) {
 		// The pod runs with the size that it has. The claim shows a failure, and the next refresh tries again.
