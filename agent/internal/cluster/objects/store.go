@@ -19,6 +19,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -35,6 +36,7 @@ type Store struct {
 	tokens       *tokenManager
 	certificates *certificateManager
 	runner       *runner
+	firstLists   atomic.Uint64
 
 	mu          sync.Mutex
 	subscribers []func(types.UID)
@@ -46,9 +48,9 @@ type Store struct {
 // New returns a store. client is nil when there is no cluster; node returns the Node, or nil until it is known.
 func New(client *kube.Client, node func() *v1.Node) *Store {
 	s := &Store{runner: &runner{}, tokens: newTokenManager(), local: map[string]localObjects{}}
-	s.secrets = newWatchCache("secret", s.runner, s.notify, func(o *v1.Secret) bool { return ptr.Deref(o.Immutable, false) })
-	s.configMaps = newWatchCache("configmap", s.runner, s.notify, func(o *v1.ConfigMap) bool { return ptr.Deref(o.Immutable, false) })
-	s.bundles = newWatchCache("clustertrustbundle", s.runner, s.notify, func(*bundleSet) bool { return false })
+	s.secrets = newWatchCache("secret", s, func(o *v1.Secret) bool { return ptr.Deref(o.Immutable, false) })
+	s.configMaps = newWatchCache("configmap", s, func(o *v1.ConfigMap) bool { return ptr.Deref(o.Immutable, false) })
+	s.bundles = newWatchCache("clustertrustbundle", s, func(*bundleSet) bool { return false })
 	s.certificates = &certificateManager{client: client, node: node, runner: s.runner, notify: s.notify, pods: map[types.UID]map[projection]*credential{}}
 	if client != nil {
 		s.bundles.api = func(field string) source[bundleSet] { return bundleSource{field, client.ClusterTrustBundles()} }
@@ -87,7 +89,7 @@ func (s *Store) UnregisterPod(uid types.UID) {
 
 // Secret returns a Secret. The error for one that does not exist matches
 // apierrors.IsNotFound. If a registered pod refers to it, it comes from the cache,
-// after a short wait for the first list. Otherwise it is read from the API server.
+// after a wait for the first list. Otherwise it is read from the API server.
 func (s *Store) Secret(ctx context.Context, namespace, name string) (*v1.Secret, error) {
 	return s.secrets.get(ctx, key{Namespace: namespace, Name: name})
 }

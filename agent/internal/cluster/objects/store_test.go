@@ -15,6 +15,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"deckhand/agent/internal/cluster/kube"
 )
@@ -108,6 +109,48 @@ func TestListErrorIsNotReportedAsNotFound(t *testing.T) {
 			t.Error("the reader that gave up was not told of the answer")
 		}
 	})
+}
+
+// queuedConfigMaps answers one list a second, as under a rate limit.
+type queuedConfigMaps struct {
+	source[v1.ConfigMap]
+	turn <-chan time.Time
+}
+
+func (q queuedConfigMaps) Watch(ctx context.Context, _ string, handler kube.Handler[v1.ConfigMap]) {
+	select {
+	case <-q.turn:
+		handler.Replace(nil)
+	case <-ctx.Done():
+	}
+}
+
+func TestAReaderWaitsForAsLongAsOtherListsArrive(t *testing.T) {
+	for name, tc := range map[string]struct {
+		after10s func(*server)
+		waits    time.Duration
+		fails    bool
+	}{
+		"its own arrives": {func(api *server) { api.Replace([]*v1.Secret{secret("late")}) }, 10 * time.Second, false},
+		"its own fails":   {func(api *server) { api.Error(context.DeadlineExceeded) }, 12 * time.Second, true},
+		"the others end":  {func(*server) {}, 24 * time.Second, true},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			store, api := serve(t)
+			others := queuedConfigMaps{turn: time.Tick(time.Second)}
+			store.configMaps.api = func(string) source[v1.ConfigMap] { return others }
+			for i := range 20 {
+				store.configMaps.setPodKeys(types.UID(fmt.Sprint(i)), sets.New(key{Name: fmt.Sprint(i)}))
+			}
+			store.RegisterPod(podUsingSecret("a"))
+			api.watches()
+			began := time.Now()
+			time.AfterFunc(10*time.Second, func() { tc.after10s(api) })
+			if _, err := store.Secret(t.Context(), "", "s"); time.Since(began) != tc.waits || (err != nil) != tc.fails {
+				t.Errorf("%s: got %v after %v, want a wait of %v", name, err, time.Since(began), tc.waits)
+			}
+		})
+	}
 }
 
 func TestAnImmutableObjectIsReadOnceForEachPod(t *testing.T) {

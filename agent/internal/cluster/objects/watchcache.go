@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -19,7 +20,11 @@ import (
 
 // firstReadTimeout is how long a reader waits for an object's first list before it
 // gets an error. The watch goes on, and its result is announced as a change.
+// The reader waits again if other first lists have arrived meanwhile: in a burst of pods,
+// its own is merely queued behind the client's rate limit.
 const firstReadTimeout = 3 * time.Second
+
+var errNoAnswer = errors.New("the API server has not answered yet")
 
 type key = types.NamespacedName
 
@@ -39,11 +44,12 @@ func (n byNameSource[T]) Watch(ctx context.Context, name string, handler kube.Ha
 // for each object. mu guards the maps and all entries. It is not held while
 // notify runs or a reader waits.
 type watchCache[T any] struct {
-	kind      string
-	api       func(namespace string) source[T] // nil with no cluster
-	immutable func(*T) bool
-	runner    *runner
-	notify    func([]types.UID)
+	kind       string
+	api        func(namespace string) source[T] // nil with no cluster
+	immutable  func(*T) bool
+	runner     *runner
+	notify     func([]types.UID)
+	firstLists *atomic.Uint64 // counts those that have arrived, for all of a store's caches
 
 	mu      sync.Mutex
 	entries map[key]*entry[T]
@@ -65,8 +71,8 @@ type entry[T any] struct {
 // A watch is compared by address, so that a late callback from a stopped one is ignored.
 type watch struct{ stop context.CancelFunc }
 
-func newWatchCache[T any](kind string, w *runner, notify func([]types.UID), immutable func(*T) bool) *watchCache[T] {
-	return &watchCache[T]{kind: kind, runner: w, notify: notify, immutable: immutable,
+func newWatchCache[T any](kind string, store *Store, immutable func(*T) bool) *watchCache[T] {
+	return &watchCache[T]{kind: kind, runner: store.runner, notify: store.notify, firstLists: &store.firstLists, immutable: immutable,
 		entries: map[key]*entry[T]{}, podKeys: map[types.UID]sets.Set[key]{}}
 }
 
@@ -113,7 +119,7 @@ func (s *watchCache[T]) startWatchLocked(k key, e *entry[T]) {
 	e.watch = w
 	e.listed = false
 	e.firstList = make(chan struct{})
-	e.lastErr = errors.New("the API server has not answered yet")
+	e.lastErr = errNoAnswer
 	w.stop = s.runner.start(func(ctx context.Context) {
 		s.api(k.Namespace).Watch(ctx, k.Name, kube.Handler[T]{
 			Replace: func(all []*T) {
@@ -144,6 +150,7 @@ func (s *watchCache[T]) set(e *entry[T], w *watch, object *T) []types.UID {
 	changed := e.readerTimedOut || ((e.listed || e.object != nil) && !reflect.DeepEqual(e.object, object))
 	if !e.listed {
 		close(e.firstList)
+		s.firstLists.Add(1)
 	}
 	e.object = object
 	e.listed = true
@@ -171,11 +178,16 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 	case e == nil:
 		return s.api(k.Namespace).Get(ctx, k.Name)
 	}
-	select {
-	case <-reply:
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case <-time.After(firstReadTimeout):
+	for waiting := true; waiting; {
+		arrived := s.firstLists.Load()
+		select {
+		case <-reply:
+			waiting = false
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(firstReadTimeout):
+			waiting = s.firstLists.Load() > arrived && s.mayBeQueued(e)
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -185,6 +197,13 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 		return nil, fmt.Errorf("cannot read %s %q yet: %s", s.kind, k.Name, e.lastErr.Error())
 	}
 	return s.orNotFound(k, e.object)
+}
+
+// mayBeQueued reports whether a reader has nothing to go by yet: neither an error, nor an earlier watch's object.
+func (s *watchCache[T]) mayBeQueued(e *entry[T]) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return e.watch != nil && e.object == nil && errors.Is(e.lastErr, errNoAnswer)
 }
 
 func (s *watchCache[T]) orNotFound(k key, object *T) (*T, error) {
