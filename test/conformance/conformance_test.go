@@ -57,7 +57,10 @@ func TestKubernetesOwnSuite(t *testing.T) {
 	}
 	// The API server's host has no kube-proxy, so it calls webhooks at their pods' addresses.
 	flags := []string{"--enable-aggregator-routing", "--requestheader-allowed-names=front-proxy-client", "--requestheader-extra-headers-prefix=X-Remote-Extra-"}
-	lab.Run(t, lab.Options{Cluster: true, Joinable: true, BundledRuntime: true, APIFlags: flags}, func(l *lab.Lab) {
+	handler, err := filepath.Abs("test-handler.toml")
+	check(t, err)
+	options := lab.Options{Cluster: true, Joinable: true, BundledRuntime: true, APIFlags: flags, RuntimeFlags: []string{"--overrides=" + handler}}
+	lab.Run(t, options, func(l *lab.Lab) {
 		defer l.Do("sh", "-c", `cat /var/log/kube-apiserver.*.log >"$0/apiserver.log"; tail -n +1 /var/log/deckhand-containerd.*.log >"$0/runtimes.log"`, run.out)
 		registry, realImages := nodesRegistry(t, l)
 		serve(t, "tcp", mirror, registry)

@@ -1,7 +1,9 @@
-# The tests that `make conformance` leaves out. `test` is a part of the name, taken literally. Only two reasons count:
+# The tests that `make conformance` leaves out. `test` is a part of the name, taken literally, and `then` a regular
+# expression for what follows it. Only two reasons count:
 #
 #   image         names an image that has no stand-in. With real images the test runs.
-#   kubeletFails  says how the real kubelet fails it in the same set-up, as seen with AGENT=kubelet.
+#   kubeletFails  says how the real kubelet fails it in the same set-up, as seen with AGENT=kubelet. If the cause
+#                 lies in the host, `unless` is a shell command that succeeds on a host where the test runs.
 - {test: "[DRA] control plane", image: hostpathplugin}
 - {test: "[Driver: csi-hostpath]", image: hostpathplugin}
 - {test: "[sig-storage] Volume metrics", image: hostpathplugin}
@@ -10,3 +12,14 @@
 - {test: "[Driver: nfs]", image: volume/nfs}
 - {test: "[Driver: nfs3]", image: volume/nfs}
 - {test: "[sig-storage] PersistentVolumes NFS", image: volume/nfs}
+- {test: "DynamicProvisioner External", image: nfs-provisioner}
+- test: "[sig-node] PrivilegedPod"
+  kubeletFails: the kernel has no dummy links
+  unless: unshare --net ip link add dummy1 type dummy
+- test: "[sig-storage] PersistentVolumes-expansion loopback"
+  kubeletFails: resize2fs cannot grow a mounted file system without CAP_SYS_RESOURCE
+  unless: &capable choom -n -1 true
+- test: "PLR guaranteed qos - 1 container with resize policy"
+  then: '.* (cpu( & mem)? restart.* resizing (only pod-level )?cpu|mem restart.* resizing (only pod-level )?mem|(cpu|mem) restart.* resizing cpu & mem in [a-z ]*) \['
+  kubeletFails: a restarted container does not get a negative OOM score without CAP_SYS_RESOURCE
+  unless: *capable

@@ -1,8 +1,11 @@
 package conformance
 
 import (
+	"context"
 	"fmt"
 	"os"
+	"os/exec"
+	"regexp"
 	"testing"
 
 	"sigs.k8s.io/yaml"
@@ -13,8 +16,17 @@ const leftOutFile = "left-out.yaml"
 // An omission is an entry of leftOutFile, which explains its fields.
 type omission struct {
 	Test         string `json:"test"`
+	Then         string `json:"then"`
 	Image        string `json:"image"`
 	KubeletFails string `json:"kubeletFails"`
+	Unless       string `json:"unless"`
+}
+
+func (o omission) pattern() string { return regexp.QuoteMeta(o.Test) + o.Then }
+
+// hostCanRun reports whether the entry's cause is absent from this host.
+func (o omission) hostCanRun(ctx context.Context) bool {
+	return o.Unless != "" && exec.CommandContext(ctx, "sh", "-c", o.Unless).Run() == nil
 }
 
 func (o omission) reason() string {
@@ -57,5 +69,22 @@ func TestRealImagesBringBackTheTestsThatNeedThem(t *testing.T) {
 	got, err := parseOmissions([]byte("[{test: a, image: x}, {test: b, kubeletFails: z}]"), true)
 	if err != nil || len(got) != 1 || got[0].Test != "b" {
 		t.Errorf("left out %v (%v), want only b", got, err)
+	}
+}
+
+func TestOnlyAHostThatPassesItsCheckRunsATest(t *testing.T) {
+	for command, want := range map[string]bool{"true": true, "false": false, "": false} {
+		if got := (omission{Unless: command}).hostCanRun(t.Context()); got != want {
+			t.Errorf("with unless %q it runs: %v, want %v", command, got, want)
+		}
+	}
+}
+
+func TestAnEntryNamesItsTestsLiterallyAndThenByAPattern(t *testing.T) {
+	pattern := regexp.MustCompile(omission{Test: "[a] b", Then: " (c|d)"}.pattern())
+	for name, want := range map[string]bool{"x [a] b d": true, "[a] b e": false, "a b c": false} {
+		if got := pattern.MatchString(name); got != want {
+			t.Errorf("%q is left out: %v, want %v", name, got, want)
+		}
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -70,8 +69,11 @@ func runSuite(t *testing.T, l *lab.Lab, run settings, realImages bool) {
 	check(t, err)
 	flags := append([]string{"-v", "--no-color", "--silence-skips", "--output-dir=" + run.out, "--json-report=" + reportFile}, run.ginkgoFlags...)
 	for _, o := range omissions {
-		flags = append(flags, "--skip="+regexp.QuoteMeta(o.Test))
-		summary = append(summary, fmt.Sprintf("Left out of every set: %s, since %s", o.Test, o.reason()))
+		if o.hostCanRun(t.Context()) || run.agent == "kubelet" && o.KubeletFails != "" { // So the reason can be checked again.
+			continue
+		}
+		flags = append(flags, "--skip="+o.pattern())
+		summary = append(summary, fmt.Sprintf("Left out of every set: %s%s, since %s", o.Test, o.Then, o.reason()))
 	}
 
 	check(t, os.WriteFile(filepath.Join(run.out, resultsFile), []byte(strings.Join(summary, "\n")+"\n"), 0o600))

@@ -48,7 +48,7 @@ type Options struct {
 	FakeRuntime bool
 	// BundledRuntime runs deckhand-containerd in containerd's place, on further machines too.
 	BundledRuntime bool
-	// RuntimeFlags are further flags for the bundled runtime on the lab's own host.
+	// RuntimeFlags are further flags for the bundled runtime, on further machines too.
 	RuntimeFlags []string
 	// Agent names another program than deckhand, such as the kubelet.
 	Agent string
@@ -68,10 +68,11 @@ type Lab struct {
 	APIServer         *Daemon // nil without a cluster
 	Controllers       *Daemon // the controller manager; nil without a cluster
 
-	t        testing.TB
-	bundled  bool
-	machines []*Lab
-	programs string // empty for those on PATH
+	t            testing.TB
+	bundled      bool
+	runtimeFlags []string
+	machines     []*Lab
+	programs     string // empty for those on PATH
 	// For a further machine: where its files are, what runs a program there, and its addresses.
 	root               string
 	enter              []string
@@ -87,7 +88,7 @@ func Run(t testing.TB, options Options, body func(*Lab)) {
 		isolate(t)
 		return
 	}
-	l := &Lab{t: t, Dir: "/var/lib/lab", bundled: options.BundledRuntime}
+	l := &Lab{t: t, Dir: "/var/lib/lab", bundled: options.BundledRuntime, runtimeFlags: options.RuntimeFlags}
 	if options.Programs != "" {
 		l.programs = filepath.Join(checkout(), options.Programs)
 	}

@@ -50,7 +50,7 @@ func (l *Lab) Machine(name, agent string) *Lab {
 	l.machines = append(l.machines, m)
 	if l.bundled {
 		m.Write("/etc/cni/net.d/lab.conflist", fmt.Sprintf(clusterNetwork, m.podSubnet))
-		m.startBundledRuntime("--cni-conf-dir=/etc/cni/net.d")
+		m.startBundledRuntime(append([]string{"--cni-conf-dir=/etc/cni/net.d"}, l.runtimeFlags...)...)
 	} else {
 		m.startContainerd(m.podSubnet)
 	}
