@@ -2,7 +2,7 @@
 # expression for what follows it. Only two reasons count:
 #
 #   image         names an image that has no stand-in. With real images the test runs.
-#   kubeletFails  says how the real kubelet fails it in the same set-up, as seen with AGENT=kubelet. If the cause
+#   kubeletFails  says how the real kubelet fails it in the same set-up, which AGENT=kubelet checks. If the cause
 #                 lies in the host, `unless` is a shell command that succeeds on a host where the test runs.
 - {test: "[DRA] control plane", image: hostpathplugin}
 - {test: "[Driver: csi-hostpath]", image: hostpathplugin}
