@@ -125,7 +125,17 @@ func (q queuedConfigMaps) Watch(ctx context.Context, _ string, handler kube.Hand
 	}
 }
 
+// queueLists makes 20 first lists arrive, over as many seconds.
+func queueLists(store *Store) {
+	others := queuedConfigMaps{turn: time.Tick(time.Second)}
+	store.configMaps.api = func(string) source[v1.ConfigMap] { return others }
+	for i := range 20 {
+		store.configMaps.setPodKeys(types.UID(fmt.Sprint(i)), sets.New(key{Name: fmt.Sprint(i)}))
+	}
+}
+
 func TestAReaderWaitsForAsLongAsOtherListsArrive(t *testing.T) {
+	refusal := apierrors.NewForbidden(v1.Resource("secrets"), "s", nil)
 	for name, tc := range map[string]struct {
 		after10s func(*server)
 		waits    time.Duration
@@ -133,15 +143,13 @@ func TestAReaderWaitsForAsLongAsOtherListsArrive(t *testing.T) {
 	}{
 		"its own arrives": {func(api *server) { api.Replace([]*v1.Secret{secret("late")}) }, 10 * time.Second, false},
 		"its own fails":   {func(api *server) { api.Error(context.DeadlineExceeded) }, 12 * time.Second, true},
+		"refused once":    {func(api *server) { api.Error(refusal) }, 24 * time.Second, true},
+		"refused twice":   {func(api *server) { api.Error(refusal); api.Error(refusal) }, 12 * time.Second, true},
 		"the others end":  {func(*server) {}, 24 * time.Second, true},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			store, api := serve(t)
-			others := queuedConfigMaps{turn: time.Tick(time.Second)}
-			store.configMaps.api = func(string) source[v1.ConfigMap] { return others }
-			for i := range 20 {
-				store.configMaps.setPodKeys(types.UID(fmt.Sprint(i)), sets.New(key{Name: fmt.Sprint(i)}))
-			}
+			queueLists(store)
 			store.RegisterPod(podUsingSecret("a"))
 			api.watches()
 			began := time.Now()
@@ -168,6 +176,25 @@ func TestAnImmutableObjectIsReadOnceForEachPod(t *testing.T) {
 			if got, _ := store.Secret(t.Context(), "", "s"); got != fixed {
 				t.Errorf("pod %s got %v", uid, got)
 			}
+		}
+	})
+}
+
+func TestAPodInABurstGetsTheImmutableObjectThatReplacedAnother(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store, api := serve(t)
+		old, replacement := secret("old"), secret("new")
+		old.Immutable = new(true)
+		store.RegisterPod(podUsingSecret("a"))
+		api.watches()
+		api.Replace([]*v1.Secret{old})
+
+		queueLists(store)
+		store.RegisterPod(podUsingSecret("b"))
+		api.watches()
+		time.AfterFunc(10*time.Second, func() { api.Replace([]*v1.Secret{replacement}) })
+		if got, err := store.Secret(t.Context(), "", "s"); got != replacement {
+			t.Errorf("got %v, %v", got, err)
 		}
 	})
 }

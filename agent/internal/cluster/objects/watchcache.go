@@ -65,6 +65,7 @@ type entry[T any] struct {
 	listed         bool                // the current watch's first list has arrived
 	readerTimedOut bool                // a reader gave up before that, and must be notified
 	firstList      chan struct{}       // closed when listed is set
+	failures       int                 // of the current watch
 	lastErr        error
 }
 
@@ -119,7 +120,7 @@ func (s *watchCache[T]) startWatchLocked(k key, e *entry[T]) {
 	e.watch = w
 	e.listed = false
 	e.firstList = make(chan struct{})
-	e.lastErr = errNoAnswer
+	e.failures, e.lastErr = 0, errNoAnswer
 	w.stop = s.runner.start(func(ctx context.Context) {
 		s.api(k.Namespace).Watch(ctx, k.Name, kube.Handler[T]{
 			Replace: func(all []*T) {
@@ -134,7 +135,9 @@ func (s *watchCache[T]) startWatchLocked(k key, e *entry[T]) {
 			Error: func(err error) {
 				s.mu.Lock()
 				defer s.mu.Unlock()
-				e.lastErr = err
+				if e.watch == w {
+					e.failures, e.lastErr = e.failures+1, err
+				}
 			},
 		})
 	})
@@ -199,11 +202,12 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 	return s.orNotFound(k, e.object)
 }
 
-// mayBeQueued reports whether a reader has nothing to go by yet: neither an error, nor an earlier watch's object.
+// mayBeQueued reports whether an entry's first list has yet to fail. One refusal does not count:
+// just after a pod is bound the server refuses its objects, and the retry joins the end of the queue.
 func (s *watchCache[T]) mayBeQueued(e *entry[T]) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return e.watch != nil && e.object == nil && errors.Is(e.lastErr, errNoAnswer)
+	return e.watch != nil && (e.failures == 0 || e.failures == 1 && apierrors.IsForbidden(e.lastErr))
 }
 
 func (s *watchCache[T]) orNotFound(k key, object *T) (*T, error) {
