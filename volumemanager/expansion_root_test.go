@@ -25,7 +25,7 @@ func run(t *testing.T, name string, args ...string) string {
 // bindDisk binds the claim "v" to a local volume on a loop device, and returns the device's file too.
 func (w *world) bindDisk(t *testing.T, fsType string) (pv *v1.PersistentVolume, backing string) {
 	backing = t.TempDir() + "/disk"
-	run(t, "truncate", "--size=200M", backing)
+	run(t, "truncate", "--size=300M", backing)
 	device := run(t, "losetup", "--find", "--show", backing)
 	t.Cleanup(func() { run(t, "losetup", "--detach", device) })
 	_, pv = w.bind("v", "", v1.ReadWriteOnce)
@@ -34,7 +34,7 @@ func (w *world) bindDisk(t *testing.T, fsType string) (pv *v1.PersistentVolume, 
 }
 
 // It uses btrfs, since growing a mounted ext4 takes CAP_SYS_RESOURCE, which a container's root lacks.
-func TestALocalDiskGrowsWithItsVolume(t *testing.T) {
+func TestALocalDiskIsExpandedOnceItAndItsVolumeHaveGrown(t *testing.T) {
 	w := newWorld(t)
 	pv, backing := w.bindDisk(t, "btrfs")
 	m, _ := w.start()
@@ -44,21 +44,32 @@ func TestALocalDiskGrowsWithItsVolume(t *testing.T) {
 	path := pathOf(t, m, pod, "v")
 	must(t, os.WriteFile(path+"/f", []byte("data"), 0o600))
 
-	run(t, "truncate", "--size=2G", backing)
-	run(t, "losetup", "--set-capacity", pv.Spec.Local.Path)
+	awaitClaim := func(edit string, reached func(*v1.PersistentVolumeClaimStatus) bool) {
+		t.Helper()
+		pod = pod.DeepCopy()
+		pod.Labels = map[string]string{"edit": edit} // It saves a minute's wait.
+		m.SetPod(pod)
+		for waiting := within(t, time.Minute); ; time.Sleep(10 * time.Millisecond) {
+			if claim, _ := w.claims.Get(waiting, "v"); reached(&claim.Status) {
+				return
+			} else if waiting.Err() != nil {
+				t.Fatalf("after the edit of the %s, the claim has %+v", edit, claim.Status)
+			}
+		}
+	}
+
 	pv = pv.DeepCopy()
 	pv.Spec.Capacity = size("2Gi")
 	w.pvs.set("v", pv)
-	pod = pod.DeepCopy()
-	pod.Labels = map[string]string{"edit": "instead of a minute's wait"}
-	m.SetPod(pod)
-	for waiting := within(t, time.Minute); ; time.Sleep(10 * time.Millisecond) {
-		if claim, _ := w.claims.Get(waiting, "v"); claim.Status.Capacity.Storage().String() == "2Gi" {
-			break
-		} else if waiting.Err() != nil {
-			t.Fatalf("the claim has %+v", claim.Status)
-		}
-	}
+	awaitClaim("volume", func(c *v1.PersistentVolumeClaimStatus) bool {
+		return len(c.Conditions) == 1 && strings.Contains(c.Conditions[0].Message, "enlarge the disk") && c.Capacity.Storage().String() == "1Gi"
+	})
+
+	run(t, "truncate", "--size=2G", backing)
+	run(t, "losetup", "--set-capacity", pv.Spec.Local.Path)
+	awaitClaim("disk", func(c *v1.PersistentVolumeClaimStatus) bool {
+		return len(c.Conditions) == 0 && c.Capacity.Storage().String() == "2Gi"
+	})
 	var fs unix.Statfs_t
 	must(t, unix.Statfs(path, &fs))
 	if total := fs.Blocks * uint64(fs.Bsize); total != 2<<30 || read(path+"/f") != "data" {

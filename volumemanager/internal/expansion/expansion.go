@@ -90,6 +90,8 @@ func (e *Expander) Expand(ctx context.Context, spec *volume.Spec, grow Grow) err
 	}
 	resizeStatus := claim.Status.AllocatedResourceStatuses[v1.ResourceStorage]
 	switch {
+	case claim.UID != spec.Claim.UID, claim.Status.Capacity.Storage().IsZero():
+		// The claim has been replaced, or has lost its volume.
 	case claim.Status.Capacity.Storage().Cmp(size) >= 0:
 		// Another node has finished the resize. A volume that nodes share may still have
 		// to be expanded on this one.

@@ -14,9 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/klog/v2"
 	mountutils "k8s.io/mount-utils"
 	"k8s.io/utils/exec"
 	"k8s.io/utils/ptr"
@@ -123,37 +121,18 @@ func (p Plugin) Locate(spec *volume.Spec) volume.Location {
 }
 
 // Publish implements [volume.Plugin]. It also expands a volume that has grown.
-func (p Plugin) Publish(ctx context.Context, spec *volume.Spec, refresh bool) (result volume.PublishResult, err error) {
-	if !refresh {
-		result, err = p.publish(spec)
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, claimPatience)
-		defer cancel()
+func (p Plugin) Publish(ctx context.Context, spec *volume.Spec, refresh bool) (volume.PublishResult, error) {
+	if refresh {
+		p.expand(ctx, spec)
+		return volume.PublishResult{}, nil
 	}
-	if err == nil && p.Expander.Due(spec) {
-		// The pod runs with the size that it has. The claim shows a failure, and the next refresh tries again.
-		if err := p.Expander.Expand(ctx, spec, p.growing(spec)); err != nil {
-			klog.FromContext(ctx).V(2).Info("Cannot expand a local volume yet", "volume", spec.Ref.Name, "cause", err)
-		}
+	result, err := p.publish(spec)
+	if err == nil {
+		ctx, cancel := context.WithTimeout(ctx, claimPatience)
+		defer cancel()
+		p.expand(ctx, spec)
 	}
 	return result, err
-}
-
-// growing makes a disk's file system fill the disk. A folder and a raw device need nothing.
-func (p Plugin) growing(spec *volume.Spec) expansion.Grow {
-	return func(context.Context, resource.Quantity) (expansion.Outcome, error) {
-		if disk, err := isDisk(spec); err != nil || !disk || spec.Ref.Block {
-			return expansion.Failed, err
-		}
-		// Names under /dev/disk move, so the mount table says which disk it is.
-		mounted := p.globalMountPath(spec.Ref.Name)
-		device, _, err := mountutils.GetDeviceNameFromMount(mounts.Command(), mounted)
-		if err != nil || device == "" {
-			return expansion.Failed, cmp.Or(err, errNotMounted(spec, mounted))
-		}
-		_, err = mountutils.NewResizeFs(exec.New()).Resize(device, mounted)
-		return expansion.Failed, err
-	}
 }
 
 func errNotMounted(spec *volume.Spec, path string) error {

@@ -1,0 +1,66 @@
+package local
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/klog/v2"
+	mountutils "k8s.io/mount-utils"
+	"k8s.io/utils/exec"
+
+	"deckhand/volumemanager/internal/expansion"
+	"deckhand/volumemanager/internal/mounts"
+	"deckhand/volumemanager/internal/usage"
+	"deckhand/volumemanager/internal/volume"
+)
+
+// expand grows a volume that is due. If it cannot, the pod runs with the size that it has,
+// the claim shows the failure, and the next refresh tries again.
+func (p Plugin) expand(ctx context.Context, spec *volume.Spec) {
+	if !p.Expander.Due(spec) {
+		return
+	}
+	err := p.Expander.Expand(ctx, spec, func(_ context.Context, size resource.Quantity) (expansion.Outcome, error) {
+		return expansion.Failed, p.fillDisk(spec, size)
+	})
+	if err != nil {
+		klog.FromContext(ctx).V(2).Info("Cannot expand a local volume yet", "volume", spec.Ref.Name, "cause", err)
+	}
+}
+
+// fillDisk makes a disk's file system fill the disk. A folder and a raw device need nothing.
+func (p Plugin) fillDisk(spec *volume.Spec, size resource.Quantity) error {
+	if disk, err := isDisk(spec); err != nil || !disk || spec.Ref.Block {
+		return err
+	}
+	// Names under /dev/disk move, so the mount table says which disk it is.
+	mounted := p.globalMountPath(spec.Ref.Name)
+	device, _, err := mountutils.GetDeviceNameFromMount(mounts.Command(), mounted)
+	if err != nil || device == "" {
+		return cmp.Or(err, errNotMounted(spec, mounted))
+	}
+	before, err := usage.FileSystem(mounted)
+	if err != nil {
+		return err
+	}
+	if _, err := mountutils.NewResizeFs(exec.New()).Resize(device, mounted); err != nil {
+		return err
+	}
+	after, err := usage.FileSystem(mounted)
+	if err != nil || *after.CapacityBytes > *before.CapacityBytes {
+		return err
+	}
+	return requireSize(device, size)
+}
+
+// requireSize tells a file system that had already been grown from a disk that has yet to be enlarged.
+// A capacity is often a tenth too high, since people write Ti for a disk's TB.
+func requireSize(device string, size resource.Quantity) error {
+	disk, err := usage.Device(device)
+	if err == nil && float64(*disk.CapacityBytes) < 0.9*size.AsApproximateFloat64() {
+		return fmt.Errorf("disk %s still has %d bytes, but the PersistentVolume's capacity is %s; enlarge the disk", device, *disk.CapacityBytes, &size)
+	}
+	return err
+}
