@@ -125,11 +125,11 @@ func (q queuedConfigMaps) Watch(ctx context.Context, _ string, handler kube.Hand
 	}
 }
 
-// queueLists makes 20 first lists arrive, over as many seconds.
-func queueLists(store *Store) {
+// queueLists makes n first lists arrive, over as many seconds.
+func queueLists(store *Store, n int) {
 	others := queuedConfigMaps{turn: time.Tick(time.Second)}
 	store.configMaps.api = func(string) source[v1.ConfigMap] { return others }
-	for i := range 20 {
+	for i := range n {
 		store.configMaps.setPodKeys(types.UID(fmt.Sprint(i)), sets.New(key{Name: fmt.Sprint(i)}))
 	}
 }
@@ -149,7 +149,7 @@ func TestAReaderWaitsForAsLongAsOtherListsArrive(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			store, api := serve(t)
-			queueLists(store)
+			queueLists(store, 20)
 			store.RegisterPod(podUsingSecret("a"))
 			api.watches()
 			began := time.Now()
@@ -180,23 +180,25 @@ func TestAnImmutableObjectIsReadOnceForEachPod(t *testing.T) {
 	})
 }
 
-func TestAPodInABurstGetsTheImmutableObjectThatReplacedAnother(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		store, api := serve(t)
-		old, replacement := secret("old"), secret("new")
-		old.Immutable = new(true)
-		store.RegisterPod(podUsingSecret("a"))
-		api.watches()
-		api.Replace([]*v1.Secret{old})
+func TestAPodInABurstWaitsHalfAMinuteForTheImmutableObjectThatReplacedAnother(t *testing.T) {
+	old, replacement := secret("old"), secret("new")
+	old.Immutable = new(true)
+	for arrival, want := range map[time.Duration]*v1.Secret{29 * time.Second: replacement, 31 * time.Second: old} {
+		synctest.Test(t, func(t *testing.T) {
+			store, api := serve(t)
+			store.RegisterPod(podUsingSecret("a"))
+			api.watches()
+			api.Replace([]*v1.Secret{old})
 
-		queueLists(store)
-		store.RegisterPod(podUsingSecret("b"))
-		api.watches()
-		time.AfterFunc(10*time.Second, func() { api.Replace([]*v1.Secret{replacement}) })
-		if got, err := store.Secret(t.Context(), "", "s"); got != replacement {
-			t.Errorf("got %v, %v", got, err)
-		}
-	})
+			queueLists(store, 100)
+			store.RegisterPod(podUsingSecret("b"))
+			api.watches()
+			defer time.AfterFunc(arrival, func() { api.Replace([]*v1.Secret{replacement}) }).Stop()
+			if got, err := store.Secret(t.Context(), "", "s"); got != want {
+				t.Errorf("with a list after %s, got %v, %v", arrival, got, err)
+			}
+		})
+	}
 }
 
 func TestLocalObjects(t *testing.T) {

@@ -24,6 +24,10 @@ import (
 // its own is merely queued behind the client's rate limit.
 const firstReadTimeout = 3 * time.Second
 
+// rereadPatience is how long a reader waits for a queued list of an immutable object before it takes the one that
+// is held. The reader may be a pod that already runs with it, and whose container has a minute to start.
+const rereadPatience = 30 * time.Second
+
 var errNoAnswer = errors.New("the API server has not answered yet")
 
 type key = types.NamespacedName
@@ -181,7 +185,7 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 	case e == nil:
 		return s.api(k.Namespace).Get(ctx, k.Name)
 	}
-	for waiting := true; waiting; {
+	for waiting, began := true, time.Now(); waiting; {
 		arrived := s.firstLists.Load()
 		select {
 		case <-reply:
@@ -189,7 +193,7 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		case <-time.After(firstReadTimeout):
-			waiting = s.firstLists.Load() > arrived && s.mayBeQueued(e)
+			waiting = s.firstLists.Load() > arrived && s.worthWaiting(e, time.Since(began))
 		}
 	}
 	s.mu.Lock()
@@ -202,11 +206,14 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 	return s.orNotFound(k, e.object)
 }
 
-// mayBeQueued reports whether an entry's first list has yet to fail. One refusal does not count:
-// just after a pod is bound the server refuses its objects, and the retry joins the end of the queue.
-func (s *watchCache[T]) mayBeQueued(e *entry[T]) bool {
+// worthWaiting reports whether an entry's first list has yet to fail, and so may be queued.
+// One refusal does not count: just after a pod is bound the server refuses its objects, and the retry joins the end of the queue.
+func (s *watchCache[T]) worthWaiting(e *entry[T], waited time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if e.object != nil && waited >= rereadPatience {
+		return false
+	}
 	return e.watch != nil && (e.failures == 0 || e.failures == 1 && apierrors.IsForbidden(e.lastErr))
 }
 
