@@ -30,10 +30,13 @@ func (p Plugin) expand(ctx context.Context, spec *volume.Spec) {
 	}
 }
 
-// fillDisk makes a disk's file system fill the disk. A folder and a raw device need nothing.
+// fillDisk makes a disk's file system fill the disk, and fails unless that gives the volume its size. A folder needs nothing.
 func (p Plugin) fillDisk(spec *volume.Spec, size resource.Quantity) error {
-	if disk, err := isDisk(spec); err != nil || !disk || spec.Ref.Block {
+	if disk, err := isDisk(spec); err != nil || !disk {
 		return err
+	}
+	if spec.Ref.Block {
+		return requireSize(spec.PV.Spec.Local.Path, size)
 	}
 	// Names under /dev/disk move, so the mount table says which disk it is.
 	mounted := p.globalMountPath(spec.Ref.Name)
@@ -41,26 +44,25 @@ func (p Plugin) fillDisk(spec *volume.Spec, size resource.Quantity) error {
 	if err != nil || device == "" {
 		return cmp.Or(err, errNotMounted(spec, mounted))
 	}
-	before, err := usage.FileSystem(mounted)
-	if err != nil {
-		return err
-	}
 	if _, err := mountutils.NewResizeFs(exec.New()).Resize(device, mounted); err != nil {
 		return err
 	}
-	after, err := usage.FileSystem(mounted)
-	if err != nil || *after.CapacityBytes > *before.CapacityBytes {
+	// A btrfs may span more disks than this one.
+	if grown, err := usage.FileSystem(mounted); err != nil || reaches(grown, size) {
 		return err
 	}
 	return requireSize(device, size)
 }
 
-// requireSize tells a file system that had already been grown from a disk that has yet to be enlarged.
-// A capacity is often a tenth too high, since people write Ti for a disk's TB.
 func requireSize(device string, size resource.Quantity) error {
 	disk, err := usage.Device(device)
-	if err == nil && float64(*disk.CapacityBytes) < 0.9*size.AsApproximateFloat64() {
-		return fmt.Errorf("disk %s still has %d bytes, but the PersistentVolume's capacity is %s; enlarge the disk", device, *disk.CapacityBytes, &size)
+	if err == nil && !reaches(disk, size) {
+		return fmt.Errorf("disk %s has %d bytes, but the PersistentVolume's capacity is %s; enlarge the disk", device, *disk.CapacityBytes, &size)
 	}
 	return err
+}
+
+// reaches lets a size be a tenth too high, since people write Ti for a disk's TB.
+func reaches(u *volume.Usage, size resource.Quantity) bool {
+	return float64(*u.CapacityBytes) >= 0.9*size.AsApproximateFloat64()
 }
