@@ -226,6 +226,26 @@ func TestVariablesAndArgumentsAreBounded(t *testing.T) {
 	}
 }
 
+func TestAContainersVariablesComeFromOneVersionOfAnObject(t *testing.T) {
+	pod := podFrom(t, `containers: [{name: c, envFrom: [{secretRef: {name: o}, prefix: S}, {configMapRef: {name: o}, prefix: C}], env: [
+		{name: S2, valueFrom: {secretKeyRef: {name: o, key: K}}}, {name: C2, valueFrom: {configMapKeyRef: {name: o, key: K}}}]}]`)
+	version := 0
+	next := func() string { version++; return fmt.Sprint(version) }
+	env, err := EnvSources{
+		Pod:       pod,
+		Secret:    func(string) (*v1.Secret, error) { return &v1.Secret{Data: map[string][]byte{"K": []byte(next())}}, nil },
+		ConfigMap: func(string) (*v1.ConfigMap, error) { return &v1.ConfigMap{Data: map[string]string{"K": next()}}, nil },
+	}.Resolve(&pod.Spec.Containers[0])
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, want := range map[string]string{"SK": "1", "S2": "1", "CK": "2", "C2": "2"} {
+		if got, _ := env.Lookup(name); got != want {
+			t.Errorf("%s is from version %q, want %s", name, got, want)
+		}
+	}
+}
+
 func TestArgumentsSeeADevicePluginsVariablesUnlessTheContainerHasItsOwn(t *testing.T) {
 	pod := podFrom(t, "containers: [{name: c, env: [{name: B, value: own}], command: [run], args: ['$(A) $(B)']}]")
 	c, _ := podstate.ContainerNamed(pod, "c")
