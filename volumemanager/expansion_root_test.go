@@ -101,6 +101,9 @@ func TestALocalBlockVolumeIsExpandedOnceItsDiskHasGrown(t *testing.T) {
 	pv.Spec.Capacity = size("2Gi")
 	pv.Spec.VolumeMode, claim.Spec.VolumeMode = new(v1.PersistentVolumeBlock), new(v1.PersistentVolumeBlock)
 	w.claims.set("v", claim)
+	device, name := pv.Spec.Local.Path, t.TempDir()+"/by-label"
+	must(t, os.Symlink(device, name))
+	pv.Spec.Local.Path = name
 	m, _ := w.start()
 	pod := podWith("p", claimVolume("v"))
 	pod.Spec.Containers[0].VolumeMounts = nil
@@ -109,8 +112,11 @@ func TestALocalBlockVolumeIsExpandedOnceItsDiskHasGrown(t *testing.T) {
 	defer removePod(t, m, pod)
 	w.awaitClaim(t, m, pod, "1Gi", "enlarge the disk")
 
+	// The name moves to another disk, which says nothing about the pod's.
+	other, _ := loopDevice(t, "10M")
+	run(t, "ln", "--symbolic", "--force", other, name)
 	run(t, "truncate", "--size=2G", backing)
-	run(t, "losetup", "--set-capacity", pv.Spec.Local.Path)
+	run(t, "losetup", "--set-capacity", device)
 	w.awaitClaim(t, m, pod, "2Gi", "")
 }
 

@@ -35,10 +35,10 @@ func (p Plugin) fillDisk(spec *volume.Spec, size resource.Quantity) error {
 	if disk, err := isDisk(spec); err != nil || !disk {
 		return err
 	}
+	// Names under /dev/disk move, so the pod's link or the mount table says which disk it is.
 	if spec.Ref.Block {
-		return requireSize(spec.PV.Spec.Local.Path, size)
+		return requireSize(p.Root.Mount(spec.Ref), size)
 	}
-	// Names under /dev/disk move, so the mount table says which disk it is.
 	mounted := p.globalMountPath(spec.Ref.Name)
 	device, _, err := mountutils.GetDeviceNameFromMount(mounts.Command(), mounted)
 	if err != nil || device == "" {
