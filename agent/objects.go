@@ -58,12 +58,12 @@ func (b *base) newPodObjects() (*podObjects, error) {
 	return &podObjects{Store: store, services: services, offline: cache, objectReader: cache, serviceReader: cache}, nil
 }
 
-func (o *podObjects) Secret(ctx context.Context, namespace, name string) (*v1.Secret, error) {
-	return o.objectReader.Secret(ctx, namespace, name)
+func (o *podObjects) Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error) {
+	return o.objectReader.Secret(ctx, pod, namespace, name)
 }
 
-func (o *podObjects) ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error) {
-	return o.objectReader.ConfigMap(ctx, namespace, name)
+func (o *podObjects) ConfigMap(ctx context.Context, pod types.UID, namespace, name string) (*v1.ConfigMap, error) {
+	return o.objectReader.ConfigMap(ctx, pod, namespace, name)
 }
 
 func (o *podObjects) Token(ctx context.Context, pod *v1.Pod, audience string, seconds int64) (authenticationv1.TokenRequestStatus, time.Time, error) {

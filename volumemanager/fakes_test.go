@@ -94,11 +94,11 @@ func newWorld(t testing.TB) *world {
 	return w
 }
 
-func (w *world) Secret(ctx context.Context, _, name string) (*v1.Secret, error) {
+func (w *world) Secret(ctx context.Context, _ types.UID, _, name string) (*v1.Secret, error) {
 	return w.secrets.Get(ctx, name)
 }
 
-func (w *world) ConfigMap(ctx context.Context, _, name string) (*v1.ConfigMap, error) {
+func (w *world) ConfigMap(ctx context.Context, _ types.UID, _, name string) (*v1.ConfigMap, error) {
 	return w.configMaps.Get(ctx, name)
 }
 

@@ -42,9 +42,11 @@ func (cluster) Facts(string) plan.Node {
 	return plan.Node{Runtime: "containerd", CrashLoopBackOff: backoff.Policy{Initial: time.Second, Max: 10 * time.Second}}
 }
 
-func (cluster) Secret(context.Context, string, string) (*v1.Secret, error) { return &v1.Secret{}, nil }
+func (cluster) Secret(context.Context, types.UID, string, string) (*v1.Secret, error) {
+	return &v1.Secret{}, nil
+}
 
-func (cluster) ConfigMap(context.Context, string, string) (*v1.ConfigMap, error) {
+func (cluster) ConfigMap(context.Context, types.UID, string, string) (*v1.ConfigMap, error) {
 	return &v1.ConfigMap{}, nil
 }
 

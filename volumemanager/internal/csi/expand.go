@@ -38,7 +38,7 @@ func outcomeOf(err error) expansion.Outcome {
 }
 
 func (p *Plugin) callExpand(ctx context.Context, s *session, spec *volume.Spec, size resource.Quantity) error {
-	secrets, err := p.secrets(ctx, source(spec).NodeExpandSecretRef)
+	secrets, err := p.secrets(ctx, spec, source(spec).NodeExpandSecretRef)
 	if err != nil {
 		return err
 	}

@@ -101,7 +101,7 @@ func (p *Plugin) publish(ctx context.Context, s *session, spec *volume.Spec) (re
 	if err != nil {
 		return false, volume.NoEffect(err)
 	}
-	request.Secrets, err = p.secrets(ctx, source(spec).NodePublishSecretRef)
+	request.Secrets, err = p.secrets(ctx, spec, source(spec).NodePublishSecretRef)
 	if err != nil {
 		return false, volume.NoEffect(err)
 	}

@@ -100,11 +100,11 @@ func needsFSGroup(spec *volume.Spec, s *session) bool {
 	}
 }
 
-func (p *Plugin) secrets(ctx context.Context, ref *v1.SecretReference) (map[string]string, error) {
+func (p *Plugin) secrets(ctx context.Context, spec *volume.Spec, ref *v1.SecretReference) (map[string]string, error) {
 	if ref == nil {
 		return nil, nil
 	}
-	secret, err := p.Objects.Secret(ctx, ref.Namespace, ref.Name)
+	secret, err := p.Objects.Secret(ctx, spec.Ref.Pod, ref.Namespace, ref.Name)
 	if err != nil {
 		return nil, fmt.Errorf("the driver's secret in namespace %q: %w", ref.Namespace, err)
 	}

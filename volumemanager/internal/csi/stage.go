@@ -36,7 +36,7 @@ func (p *Plugin) Stage(ctx context.Context, spec *volume.Spec) error {
 		if err != nil {
 			return volume.NoEffect(err)
 		}
-		request.Secrets, err = p.secrets(ctx, source(spec).NodeStageSecretRef)
+		request.Secrets, err = p.secrets(ctx, spec, source(spec).NodeStageSecretRef)
 		if err != nil {
 			return volume.NoEffect(err)
 		}

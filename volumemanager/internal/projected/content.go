@@ -80,7 +80,7 @@ func (c *content) add(path string, data []byte, mode *int32, user *int64) {
 
 func (c *content) configMap(ctx context.Context, source *v1.ConfigMapProjection) error {
 	optional := ptr.Deref(source.Optional, false)
-	object, err := c.objects.ConfigMap(ctx, c.pod.Namespace, source.Name)
+	object, err := c.objects.ConfigMap(ctx, c.pod.UID, c.pod.Namespace, source.Name)
 	if optional && apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {
@@ -96,7 +96,7 @@ func (c *content) configMap(ctx context.Context, source *v1.ConfigMapProjection)
 
 func (c *content) secret(ctx context.Context, source *v1.SecretProjection) error {
 	optional := ptr.Deref(source.Optional, false)
-	object, err := c.objects.Secret(ctx, c.pod.Namespace, source.Name)
+	object, err := c.objects.Secret(ctx, c.pod.UID, c.pod.Namespace, source.Name)
 	if optional && apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {

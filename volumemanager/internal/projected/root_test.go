@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 	authentication "k8s.io/api/authentication/v1"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"deckhand/volumemanager/internal/volume"
 )
@@ -17,11 +18,11 @@ import (
 // keyed has ConfigMaps and Secrets with the key "k", and tokens.
 type keyed struct{ volume.Objects }
 
-func (keyed) ConfigMap(context.Context, string, string) (*v1.ConfigMap, error) {
+func (keyed) ConfigMap(context.Context, types.UID, string, string) (*v1.ConfigMap, error) {
 	return &v1.ConfigMap{Data: map[string]string{"k": ""}}, nil
 }
 
-func (keyed) Secret(context.Context, string, string) (*v1.Secret, error) {
+func (keyed) Secret(context.Context, types.UID, string, string) (*v1.Secret, error) {
 	return &v1.Secret{Data: map[string][]byte{"k": nil}}, nil
 }
 

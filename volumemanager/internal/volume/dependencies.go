@@ -14,8 +14,8 @@ import (
 
 // Objects supplies what pods refer to. An absent object matches apierrors.IsNotFound.
 type Objects interface {
-	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
-	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
+	Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error)
+	ConfigMap(ctx context.Context, pod types.UID, namespace, name string) (*v1.ConfigMap, error)
 	// Token returns a token bound to the pod, and when to ask for it again.
 	Token(ctx context.Context, pod *v1.Pod, audience string, seconds int64) (authenticationv1.TokenRequestStatus, time.Time, error)
 }

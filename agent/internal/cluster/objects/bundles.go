@@ -78,7 +78,7 @@ func (s *Store) TrustAnchors(ctx context.Context, source *v1.ClusterTrustBundleP
 		missing = "no ClusterTrustBundle of the signer %q matches the labelSelector, of which {} matches all"
 	}
 	selection := bundleKey(source)
-	set, err := s.bundles.get(ctx, selection)
+	set, err := s.bundles.get(ctx, "", selection)
 	if err != nil {
 		return nil, err
 	}

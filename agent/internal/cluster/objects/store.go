@@ -87,16 +87,16 @@ func (s *Store) UnregisterPod(uid types.UID) {
 	s.certificates.unregister(uid)
 }
 
-// Secret returns a Secret. The error for one that does not exist matches
+// Secret returns a Secret for a pod. The error for one that does not exist matches
 // apierrors.IsNotFound. If a registered pod refers to it, it comes from the cache,
 // after a wait for the first list. Otherwise it is read from the API server.
-func (s *Store) Secret(ctx context.Context, namespace, name string) (*v1.Secret, error) {
-	return s.secrets.get(ctx, key{Namespace: namespace, Name: name})
+func (s *Store) Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error) {
+	return s.secrets.get(ctx, pod, key{Namespace: namespace, Name: name})
 }
 
 // ConfigMap is like [Store.Secret].
-func (s *Store) ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error) {
-	return s.configMaps.get(ctx, key{Namespace: namespace, Name: name})
+func (s *Store) ConfigMap(ctx context.Context, pod types.UID, namespace, name string) (*v1.ConfigMap, error) {
+	return s.configMaps.get(ctx, pod, key{Namespace: namespace, Name: name})
 }
 
 // SetLocal replaces the objects from one manifest source of a node that has no

@@ -77,11 +77,11 @@ func TestOneWatchServesAllPods(t *testing.T) {
 		if !slices.Equal(api.changed, []types.UID{"a", "b"}) {
 			t.Errorf("told %v, want each pod once", api.changed)
 		}
-		if got, err := store.Secret(t.Context(), "", "s"); err != nil || string(got.Data["k"]) != "new" {
+		if got, err := store.Secret(t.Context(), "a", "", "s"); err != nil || string(got.Data["k"]) != "new" {
 			t.Errorf("got %v, %v", got, err)
 		}
 		api.Delete(nil)
-		if _, err := store.Secret(t.Context(), "", "s"); !apierrors.IsNotFound(err) {
+		if _, err := store.Secret(t.Context(), "a", "", "s"); !apierrors.IsNotFound(err) {
 			t.Errorf("after deletion: %v", err)
 		}
 		store.UnregisterPod("a")
@@ -101,7 +101,7 @@ func TestListErrorIsNotReportedAsNotFound(t *testing.T) {
 		store.RegisterPod(podUsingSecret("a"))
 		api.watches()
 		api.Error(notFound("namespace", "n"))
-		if _, err := store.Secret(t.Context(), "", "s"); err == nil || apierrors.IsNotFound(err) {
+		if _, err := store.Secret(t.Context(), "a", "", "s"); err == nil || apierrors.IsNotFound(err) {
 			t.Errorf("got %v, want an error other than NotFound", err)
 		}
 		api.Replace(nil)
@@ -154,7 +154,7 @@ func TestAReaderWaitsForAsLongAsOtherListsArrive(t *testing.T) {
 			api.watches()
 			began := time.Now()
 			time.AfterFunc(10*time.Second, func() { tc.after10s(api) })
-			if _, err := store.Secret(t.Context(), "", "s"); time.Since(began) != tc.waits || (err != nil) != tc.fails {
+			if _, err := store.Secret(t.Context(), "a", "", "s"); time.Since(began) != tc.waits || (err != nil) != tc.fails {
 				t.Errorf("%s: got %v after %v, want a wait of %v", name, err, time.Since(began), tc.waits)
 			}
 		})
@@ -173,45 +173,48 @@ func TestAnImmutableObjectIsReadOnceForEachPod(t *testing.T) {
 			if api.watches() != 0 {
 				t.Error("an immutable object is still watched")
 			}
-			if got, _ := store.Secret(t.Context(), "", "s"); got != fixed {
+			if got, _ := store.Secret(t.Context(), uid, "", "s"); got != fixed {
 				t.Errorf("pod %s got %v", uid, got)
 			}
 		}
 	})
 }
 
-func TestAPodInABurstWaitsHalfAMinuteForTheImmutableObjectThatReplacedAnother(t *testing.T) {
-	old, replacement := secret("old"), secret("new")
-	old.Immutable = new(true)
-	for arrival, want := range map[time.Duration]*v1.Secret{29 * time.Second: replacement, 31 * time.Second: old} {
-		synctest.Test(t, func(t *testing.T) {
-			store, api := serve(t)
-			store.RegisterPod(podUsingSecret("a"))
-			api.watches()
-			api.Replace([]*v1.Secret{old})
+func TestOnlyANewPodWaitsForAnImmutableObjectToBeReadAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store, api := serve(t)
+		old, replacement := secret("old"), secret("new")
+		old.Immutable = new(true)
+		store.RegisterPod(podUsingSecret("a"))
+		api.watches()
+		api.Replace([]*v1.Secret{old})
 
-			queueLists(store, 100)
-			store.RegisterPod(podUsingSecret("b"))
-			api.watches()
-			defer time.AfterFunc(arrival, func() { api.Replace([]*v1.Secret{replacement}) }).Stop()
-			if got, err := store.Secret(t.Context(), "", "s"); got != want {
-				t.Errorf("with a list after %s, got %v, %v", arrival, got, err)
-			}
-		})
-	}
+		queueLists(store, 100)
+		store.RegisterPod(podUsingSecret("b"))
+		store.RegisterPod(podUsingSecret("c"))
+		api.watches()
+		began := time.Now()
+		time.AfterFunc(90*time.Second, func() { api.Replace([]*v1.Secret{replacement}) })
+		if got, err := store.Secret(t.Context(), "a", "", "s"); got != old || time.Since(began) > 0 {
+			t.Errorf("the running pod got %v, %v after %s", got, err, time.Since(began))
+		}
+		if got, err := store.Secret(t.Context(), "c", "", "s"); got != replacement {
+			t.Errorf("a new pod got %v, %v", got, err)
+		}
+	})
 }
 
 func TestLocalObjects(t *testing.T) {
 	store, changes := New(nil, nil), 0
 	store.OnChange(func(types.UID) { changes++ })
 	store.RegisterPod(podUsingSecret("a"))
-	if _, err := store.Secret(t.Context(), "", "s"); !apierrors.IsNotFound(err) {
+	if _, err := store.Secret(t.Context(), "a", "", "s"); !apierrors.IsNotFound(err) {
 		t.Errorf("before: %v", err)
 	}
 	store.SetLocal("file", []*v1.Secret{secret("1")}, nil)
 	store.SetLocal("http", []*v1.Secret{secret("2")}, nil)
 	store.SetLocal("http", nil, nil)
-	if _, err := store.Secret(t.Context(), "", "s"); err != nil || changes != 1 {
+	if _, err := store.Secret(t.Context(), "a", "", "s"); err != nil || changes != 1 {
 		t.Errorf("after: %v, and %d changes, want 1", err, changes)
 	}
 }

@@ -24,10 +24,6 @@ import (
 // its own is merely queued behind the client's rate limit.
 const firstReadTimeout = 3 * time.Second
 
-// rereadPatience is how long a reader waits for a queued list of an immutable object before it takes the one that
-// is held. The reader may be a pod that already runs with it, and whose container has a minute to start.
-const rereadPatience = 30 * time.Second
-
 var errNoAnswer = errors.New("the API server has not answered yet")
 
 type key = types.NamespacedName
@@ -64,6 +60,7 @@ type watchCache[T any] struct {
 // An entry is one cached object.
 type entry[T any] struct {
 	pods           sets.Set[types.UID] // those that refer to it
+	holders        sets.Set[types.UID] // those that had an immutable object before the current watch began to read it again
 	watch          *watch              // nil while nothing is watched
 	object         *T                  // nil if it does not exist
 	listed         bool                // the current watch's first list has arrived
@@ -88,6 +85,7 @@ func (s *watchCache[T]) setPodKeys(uid types.UID, keys sets.Set[key]) {
 	for k := range s.podKeys[uid].Difference(keys) {
 		e := s.entries[k]
 		e.pods.Delete(uid)
+		e.holders.Delete(uid)
 		if len(e.pods) == 0 {
 			e.stopWatchLocked()
 			delete(s.entries, k)
@@ -99,12 +97,13 @@ func (s *watchCache[T]) setPodKeys(uid types.UID, keys sets.Set[key]) {
 			e = &entry[T]{pods: sets.New[types.UID]()}
 			s.entries[k] = e
 		}
-		e.pods.Insert(uid)
 		// An immutable object is read again for each new pod, since it may
 		// have been deleted and made anew.
 		if e.watch == nil && s.api != nil {
+			e.holders = e.pods.Clone()
 			s.startWatchLocked(k, e)
 		}
+		e.pods.Insert(uid)
 	}
 	s.podKeys[uid] = keys
 	if len(keys) == 0 {
@@ -171,12 +170,14 @@ func (s *watchCache[T]) set(e *entry[T], w *watch, object *T) []types.UID {
 	return e.pods.UnsortedList()
 }
 
-func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
+// get returns an object for a pod. One that already has it does not wait while it is read again for another.
+func (s *watchCache[T]) get(ctx context.Context, pod types.UID, k key) (*T, error) {
 	s.mu.Lock()
 	e, local := s.entries[k], s.local[k]
 	var reply chan struct{}
+	var waiting bool
 	if e != nil {
-		reply = e.firstList
+		reply, waiting = e.firstList, !e.holders.Has(pod)
 	}
 	s.mu.Unlock()
 	switch {
@@ -185,7 +186,7 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 	case e == nil:
 		return s.api(k.Namespace).Get(ctx, k.Name)
 	}
-	for waiting, began := true, time.Now(); waiting; {
+	for waiting {
 		arrived := s.firstLists.Load()
 		select {
 		case <-reply:
@@ -193,7 +194,7 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		case <-time.After(firstReadTimeout):
-			waiting = s.firstLists.Load() > arrived && s.worthWaiting(e, time.Since(began))
+			waiting = s.firstLists.Load() > arrived && s.worthWaiting(e)
 		}
 	}
 	s.mu.Lock()
@@ -208,12 +209,9 @@ func (s *watchCache[T]) get(ctx context.Context, k key) (*T, error) {
 
 // worthWaiting reports whether an entry's first list has yet to fail, and so may be queued.
 // One refusal does not count: just after a pod is bound the server refuses its objects, and the retry joins the end of the queue.
-func (s *watchCache[T]) worthWaiting(e *entry[T], waited time.Duration) bool {
+func (s *watchCache[T]) worthWaiting(e *entry[T]) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if e.object != nil && waited >= rereadPatience {
-		return false
-	}
 	return e.watch != nil && (e.failures == 0 || e.failures == 1 && apierrors.IsForbidden(e.lastErr))
 }
 

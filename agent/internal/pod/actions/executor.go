@@ -125,8 +125,8 @@ type Volumes interface {
 // Objects is the cache of Secrets and ConfigMaps.
 type Objects interface {
 	UnregisterPod(types.UID)
-	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
-	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
+	Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error)
+	ConfigMap(ctx context.Context, pod types.UID, namespace, name string) (*v1.ConfigMap, error)
 }
 
 // PrepareNode makes the log folders, and writes the sandboxes' seccomp profile

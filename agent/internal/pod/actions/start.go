@@ -146,8 +146,10 @@ func (x *execution) environment(ctx context.Context, c *v1.Container) (*crispec.
 	plan.SetAddresses(&addressed.Status, x.podIPs(), x.Node.IPs)
 	return crispec.EnvSources{
 		Pod: &addressed, Allocatable: x.Resources.Allocatable(), Services: services,
-		Secret:    func(name string) (*v1.Secret, error) { return x.Objects.Secret(ctx, x.Pod.Namespace, name) },
-		ConfigMap: func(name string) (*v1.ConfigMap, error) { return x.Objects.ConfigMap(ctx, x.Pod.Namespace, name) },
+		Secret: func(name string) (*v1.Secret, error) { return x.Objects.Secret(ctx, x.Pod.UID, x.Pod.Namespace, name) },
+		ConfigMap: func(name string) (*v1.ConfigMap, error) {
+			return x.Objects.ConfigMap(ctx, x.Pod.UID, x.Pod.Namespace, name)
+		},
 		File: func(volume, path string) ([]byte, error) {
 			dir, err := x.Volumes.Path(x.Pod.UID, volume)
 			if err != nil {

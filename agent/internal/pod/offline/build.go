@@ -5,6 +5,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-helpers/storage/ephemeral"
 
 	"deckhand/agent/internal/cluster/objects"
@@ -21,11 +22,11 @@ func (c *Cache) buildBundle(ctx context.Context, live livePod, old *bundle) (fre
 		fresh.Tokens = withToken(fresh.Tokens, t)
 	}
 	secrets, configMaps := objects.Referenced(pod)
-	fresh.Secrets, err = byName(ctx, pod.Namespace, secrets, c.objects.Secret)
+	fresh.Secrets, err = byName(ctx, pod, secrets, c.objects.Secret)
 	if err != nil {
 		return nil, err
 	}
-	fresh.ConfigMaps, err = byName(ctx, pod.Namespace, configMaps, c.objects.ConfigMap)
+	fresh.ConfigMaps, err = byName(ctx, pod, configMaps, c.objects.ConfigMap)
 	if err != nil {
 		return nil, err
 	}
@@ -46,10 +47,10 @@ func (c *Cache) buildBundle(ctx context.Context, live livePod, old *bundle) (fre
 	return fresh, nil
 }
 
-func byName[T any](ctx context.Context, namespace string, names []string, get func(ctx context.Context, namespace, name string) (*T, error)) (map[string]*T, error) {
+func byName[T any](ctx context.Context, pod *v1.Pod, names []string, get func(context.Context, types.UID, string, string) (*T, error)) (map[string]*T, error) {
 	found := map[string]*T{}
 	for _, name := range names {
-		object, err := get(ctx, namespace, name)
+		object, err := get(ctx, pod.UID, pod.Namespace, name)
 		if err != nil && !apierrors.IsNotFound(err) {
 			return nil, err
 		}

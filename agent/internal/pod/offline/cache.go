@@ -55,8 +55,8 @@ type Pods interface {
 
 // Objects are the live Secrets, ConfigMaps and tokens.
 type Objects interface {
-	Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
-	ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error)
+	Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error)
+	ConfigMap(ctx context.Context, pod types.UID, namespace, name string) (*v1.ConfigMap, error)
 	Token(ctx context.Context, pod *v1.Pod, audience string, seconds int64) (authenticationv1.TokenRequestStatus, time.Time, error)
 }
 

@@ -55,14 +55,14 @@ func answer[T any](w *world, value T) (none T, _ error) {
 	return value, nil
 }
 
-func (w fakes) Secret(context.Context, string, string) (*v1.Secret, error) {
+func (w fakes) Secret(context.Context, types.UID, string, string) (*v1.Secret, error) {
 	w.mu.Lock()
 	data := map[string][]byte{"password": []byte(w.password)}
 	w.mu.Unlock()
 	return answer(w.world, &v1.Secret{Data: data})
 }
 
-func (w fakes) ConfigMap(_ context.Context, _, name string) (*v1.ConfigMap, error) {
+func (w fakes) ConfigMap(_ context.Context, _ types.UID, _, name string) (*v1.ConfigMap, error) {
 	if name == "absent" && !w.away {
 		return nil, apierrors.NewNotFound(v1.Resource("configmaps"), name)
 	}
@@ -170,16 +170,16 @@ func checkRestore(t *testing.T, store Store) *world {
 		t.Fatalf("restored %v, want one pod that needs no registry", w.restored)
 	}
 	pod := w.restored[0]
-	if got, err := w.Secret(ctx, "shop", "login"); err != nil || string(got.Data["password"]) != "hunter2" {
+	if got, err := w.Secret(ctx, "till", "shop", "login"); err != nil || string(got.Data["password"]) != "hunter2" {
 		t.Errorf("Secret: %v, %v", got, err)
 	}
-	if got, err := w.ConfigMap(ctx, "shop", "settings"); err != nil || got.Data["colour"] != "red" {
+	if got, err := w.ConfigMap(ctx, "till", "shop", "settings"); err != nil || got.Data["colour"] != "red" {
 		t.Errorf("ConfigMap: %v, %v", got, err)
 	}
-	if _, err := w.ConfigMap(ctx, "shop", "absent"); !apierrors.IsNotFound(err) {
+	if _, err := w.ConfigMap(ctx, "till", "shop", "absent"); !apierrors.IsNotFound(err) {
 		t.Errorf("an absent ConfigMap: %v", err)
 	}
-	if _, err := w.Secret(ctx, "other", "login"); !errors.Is(err, errUnreachable) {
+	if _, err := w.Secret(ctx, "till", "other", "login"); !errors.Is(err, errUnreachable) {
 		t.Errorf("another namespace's Secret: %v", err)
 	}
 	if got, _, err := w.Token(ctx, pod, "", 3600); err != nil || got.Token != "ticket" {
@@ -211,7 +211,7 @@ func TestPodsComeBackUntilTheAPIServerDoes(t *testing.T) {
 		w := checkRestore(t, store)
 		w.ReplaceAPI(nil)
 		pass(minWriteInterval)
-		if _, err := w.Secret(t.Context(), "shop", "login"); !errors.Is(err, errUnreachable) || !slices.Equal(w.reconnected, []types.UID{"till"}) {
+		if _, err := w.Secret(t.Context(), "till", "shop", "login"); !errors.Is(err, errUnreachable) || !slices.Equal(w.reconnected, []types.UID{"till"}) {
 			t.Errorf("after the first list: Secret gives %v, and %v were told", err, w.reconnected)
 		}
 		if left, _ := store.list(); len(left) > 0 {

@@ -69,19 +69,19 @@ func orNotFound[T any](object *T, kind, name string) (*T, error) {
 }
 
 // Secret returns the restored Secret, or else the live one.
-func (c *Cache) Secret(ctx context.Context, namespace, name string) (*v1.Secret, error) {
+func (c *Cache) Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error) {
 	if secret, known := find(c, namespace, name, func(b *bundle) map[string]*v1.Secret { return b.Secrets }); known {
 		return orNotFound(secret, "secret", name)
 	}
-	return c.objects.Secret(ctx, namespace, name)
+	return c.objects.Secret(ctx, pod, namespace, name)
 }
 
 // ConfigMap returns the restored ConfigMap, or else the live one.
-func (c *Cache) ConfigMap(ctx context.Context, namespace, name string) (*v1.ConfigMap, error) {
+func (c *Cache) ConfigMap(ctx context.Context, pod types.UID, namespace, name string) (*v1.ConfigMap, error) {
 	if configMap, known := find(c, namespace, name, func(b *bundle) map[string]*v1.ConfigMap { return b.ConfigMaps }); known {
 		return orNotFound(configMap, "configmap", name)
 	}
-	return c.objects.ConfigMap(ctx, namespace, name)
+	return c.objects.ConfigMap(ctx, pod, namespace, name)
 }
 
 // Token returns the restored token, even if it has expired: the pod needs its

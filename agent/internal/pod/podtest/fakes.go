@@ -91,10 +91,10 @@ func (managers) Reuse(string)                                           {}
 func (managers) SupplementalGroups(types.UID) []int64                   { return nil }
 func (managers) Path(types.UID, string) (string, error)                 { return "", os.ErrNotExist }
 func (managers) Release(context.Context, types.UID, func(string)) error { return nil }
-func (managers) Secret(context.Context, string, string) (*v1.Secret, error) {
+func (managers) Secret(context.Context, types.UID, string, string) (*v1.Secret, error) {
 	return nil, os.ErrNotExist
 }
-func (managers) ConfigMap(context.Context, string, string) (*v1.ConfigMap, error) {
+func (managers) ConfigMap(context.Context, types.UID, string, string) (*v1.ConfigMap, error) {
 	return nil, os.ErrNotExist
 }
 func (managers) Handler(_ context.Context, class string) (string, error)        { return class, nil }

@@ -17,6 +17,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/klog/v2"
 
@@ -27,7 +28,7 @@ import (
 // package does. No error or log line of this package holds any part of a login.
 type Credentials struct {
 	Secrets interface {
-		Secret(ctx context.Context, namespace, name string) (*v1.Secret, error)
+		Secret(ctx context.Context, pod types.UID, namespace, name string) (*v1.Secret, error)
 	}
 	Events interface {
 		Event(about runtime.Object, eventType, reason, message string)
@@ -76,7 +77,7 @@ func (c *Credentials) For(ctx context.Context, pod *v1.Pod, repository string) (
 		if ref.Name == "" {
 			continue
 		}
-		ring, secret, err := c.fromSecret(ctx, pod.Namespace, ref.Name)
+		ring, secret, err := c.fromSecret(ctx, pod, ref.Name)
 		if err != nil && ctx.Err() == nil {
 			c.Events.Event(pod, v1.EventTypeWarning, "FailedToRetrieveImagePullSecret",
 				fmt.Sprintf("Unable to use image pull secret %s, so the pull may not succeed: %v", ref.Name, err))
@@ -99,8 +100,8 @@ func (c *Credentials) For(ctx context.Context, pod *v1.Pod, repository string) (
 	return logins, providersErr
 }
 
-func (c *Credentials) fromSecret(ctx context.Context, namespace, name string) (ring keyring, _ *pullrecords.Owner, err error) {
-	secret, err := c.Secrets.Secret(ctx, namespace, name)
+func (c *Credentials) fromSecret(ctx context.Context, pod *v1.Pod, name string) (ring keyring, _ *pullrecords.Owner, err error) {
+	secret, err := c.Secrets.Secret(ctx, pod.UID, pod.Namespace, name)
 	switch {
 	case err != nil:
 		return nil, nil, err
@@ -111,7 +112,7 @@ func (c *Credentials) fromSecret(ctx context.Context, namespace, name string) (r
 	default:
 		err = fmt.Errorf("its type is %s; use %s", secret.Type, v1.SecretTypeDockerConfigJson)
 	}
-	return ring, &pullrecords.Owner{UID: secret.UID, Namespace: namespace, Name: name}, err
+	return ring, &pullrecords.Owner{UID: secret.UID, Namespace: pod.Namespace, Name: name}, err
 }
 
 // fromNode returns the logins of the first file that has any, and the errors of the

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"deckhand/agent/internal/podstate"
@@ -58,7 +59,7 @@ func (r *registry) PullImage(ctx context.Context, request *cri.PullImageRequest,
 func (*registry) Event(runtime.Object, string, string, string) {}
 
 // Secret holds its own name as the password for Docker Hub.
-func (*registry) Secret(_ context.Context, _, name string) (*v1.Secret, error) {
+func (*registry) Secret(_ context.Context, _ types.UID, _, name string) (*v1.Secret, error) {
 	return &v1.Secret{Type: v1.SecretTypeDockercfg, Data: map[string][]byte{
 		v1.DockerConfigKey: fmt.Appendf(nil, `{"https://index.docker.io/v1/": {"username": "ann", "password": %q}}`, name),
 	}}, nil

@@ -53,7 +53,7 @@ func (g *verifyingNode) restart(policy kubeletv1beta1.ImagePullCredentialsVerifi
 
 func (*verifyingNode) Event(runtime.Object, string, string, string) {}
 
-func (g *verifyingNode) Secret(_ context.Context, _, name string) (*v1.Secret, error) {
+func (g *verifyingNode) Secret(_ context.Context, _ types.UID, _, name string) (*v1.Secret, error) {
 	secret := &v1.Secret{Type: v1.SecretTypeDockercfg, Data: map[string][]byte{
 		v1.DockerConfigKey: fmt.Appendf(nil, `{"docker.io": {"username": "ann", "password": %q}}`, g.passwords[name])}}
 	secret.UID = types.UID(name)
