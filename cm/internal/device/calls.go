@@ -30,17 +30,17 @@ var ErrNoPlugin = errors.New("its device plugin is not running")
 // call runs one call to the resource's plugin.
 func (r *Registry) call(ctx context.Context, name v1.ResourceName, method string, do func(context.Context, *plugin) error) error {
 	r.mu.Lock()
-	p := r.plugins[name]
+	p := r.servingLocked(name)
 	present := r.inventory[name].Presence == Present
 	r.mu.Unlock()
-	if !present {
+	if !present || p == nil {
 		return fmt.Errorf("%s: %w", name, ErrNoPlugin)
 	}
 	err := do(ctx, p)
 	if err == nil {
 		return nil
 	}
-	// A call is cancelled from this side when a newer plugin takes over.
+	// A call is cancelled from this side when its plugin registers again.
 	if code := status.Code(err); code == codes.Unavailable || code == codes.Canceled && ctx.Err() == nil {
 		return fmt.Errorf("%s: %w: %w", name, ErrNoPlugin, err)
 	}

@@ -51,7 +51,7 @@ func registryWith(t *testing.T, client slowPlugin) *Registry {
 	if err != nil {
 		t.Fatal(err)
 	}
-	r.plugins[gpu], r.inventory = p, Inventory{gpu: {Presence: Present}}
+	r.plugins[gpu], r.inventory = []*plugin{p}, Inventory{gpu: {Presence: Present}}
 	return r
 }
 

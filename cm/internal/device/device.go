@@ -9,8 +9,8 @@
 //
 // All methods of a [Registry] may be called at once. Each registration has a
 // goroutine that reads its stream. The newest registration of a resource serves
-// it, and whatever an older one still says is ignored. No lock is held during a
-// call to a plugin.
+// it, and an older one that still runs takes over if that one goes. No lock is
+// held during a call to a plugin.
 package device
 
 import (

@@ -36,6 +36,8 @@ const (
 	capacityGrace = 5 * time.Minute
 	// maxResources bounds the names that plugins add to the Node, whose status has to stay writable.
 	maxResources = 1000
+	// maxRegistrations bounds the plugins of one resource. A rollout needs two.
+	maxRegistrations = 8
 )
 
 // Options configure a [Registry]. Its callbacks are called with no lock held.
@@ -61,7 +63,7 @@ type Registry struct {
 	saved  []v1.ResourceName
 
 	mu        sync.Mutex
-	plugins   map[v1.ResourceName]*plugin
+	plugins   map[v1.ResourceName][]*plugin // oldest first
 	inventory Inventory
 	expiries  map[v1.ResourceName]*time.Timer // ends capacityGrace, for each resource without a plugin
 	closed    bool
@@ -71,14 +73,43 @@ type Registry struct {
 // A plugin is one registration.
 type plugin struct {
 	api.DevicePluginClient
-	socket  string // that pluginwatcher found; empty if it came by kubelet.sock
-	options *api.DevicePluginOptions
-	stop    context.CancelFunc
+	endpoint string
+	socket   string // that pluginwatcher found; empty if it came by kubelet.sock
+	options  *api.DevicePluginOptions
+	stop     context.CancelFunc
+	list     List // what it last said; guarded by the registry's lock
+}
+
+// servingLocked returns the newest of a resource's plugins that has listed its devices, or
+// else the newest that has yet to. It returns nil if all are lost.
+func (r *Registry) servingLocked(name v1.ResourceName) *plugin {
+	for _, presence := range []Presence{Present, Expected} {
+		for _, p := range slices.Backward(r.plugins[name]) {
+			if p.list.Presence == presence {
+				return p
+			}
+		}
+	}
+	return nil
+}
+
+// dropLocked hangs up on those of a resource's plugins that match.
+func (r *Registry) dropLocked(name v1.ResourceName, matches func(*plugin) bool) {
+	r.plugins[name] = slices.DeleteFunc(r.plugins[name], func(p *plugin) bool {
+		if !matches(p) {
+			return false
+		}
+		p.stop()
+		return true
+	})
+	if len(r.plugins[name]) == 0 {
+		delete(r.plugins, name)
+	}
 }
 
 // NewRegistry returns a registry that knows no plugin yet.
 func NewRegistry(options Options) *Registry {
-	return &Registry{options: options, plugins: map[v1.ResourceName]*plugin{}, expiries: map[v1.ResourceName]*time.Timer{}}
+	return &Registry{options: options, plugins: map[v1.ResourceName][]*plugin{}, expiries: map[v1.ResourceName]*time.Timer{}}
 }
 
 // Start expects the resources of the last run and those in held, and opens
@@ -147,8 +178,8 @@ func (r *Registry) Run(ctx context.Context) error {
 	err := unixgrpc.Serve(ctx, r.listener, func(s *grpc.Server) { api.RegisterRegistrationServer(s, registrar{registry: r}) })
 	r.mu.Lock()
 	r.closed = true
-	for _, p := range r.plugins {
-		p.stop()
+	for name := range r.plugins {
+		r.dropLocked(name, func(*plugin) bool { return true })
 	}
 	for _, timer := range r.expiries {
 		timer.Stop()
@@ -199,8 +230,8 @@ func IsExtended(name v1.ResourceName) bool {
 		len(validation.IsQualifiedName(v1.DefaultResourceRequestsPrefix+s)) == 0
 }
 
-// Register makes the plugin at endpoint the one that serves the resource. socket is
-// where the plugin watcher found it, or empty if it registered on kubelet.sock.
+// Register makes the plugin at endpoint the one that serves the resource, once it has listed its
+// devices. socket is where the plugin watcher found it, or empty if it registered on kubelet.sock.
 func (r *Registry) Register(ctx context.Context, resource, endpoint, socket string, versions []string) error {
 	name := v1.ResourceName(resource)
 	if !slices.Contains(versions, api.Version) {
@@ -213,7 +244,7 @@ func (r *Registry) Register(ctx context.Context, resource, endpoint, socket stri
 	if err != nil {
 		return err
 	}
-	p := &plugin{DevicePluginClient: api.NewDevicePluginClient(conn), socket: socket}
+	p := &plugin{DevicePluginClient: api.NewDevicePluginClient(conn), endpoint: endpoint, socket: socket}
 	p.options, err = getOptions(ctx, p)
 	if err != nil {
 		return errors.Join(fmt.Errorf("failed to get device plugin options from %s: %w", endpoint, err), conn.Close())
@@ -227,8 +258,10 @@ func (r *Registry) Register(ctx context.Context, resource, endpoint, socket stri
 	if _, known := r.inventory[name]; !known && len(r.inventory) >= maxResources {
 		return errors.Join(fmt.Errorf("the node has %d resources from device plugins, which is the limit; remove some plugins", maxResources), conn.Close())
 	}
-	if old := r.plugins[name]; old != nil {
-		old.stop()
+	r.dropLocked(name, func(old *plugin) bool { return old.endpoint == endpoint })
+	if others := r.plugins[name]; len(others) >= maxRegistrations {
+		oldest := others[0]
+		r.dropLocked(name, func(old *plugin) bool { return old == oldest })
 	}
 	r.cancelExpiryLocked(name)
 	if list := r.inventory[name]; list.Presence != Present {
@@ -238,7 +271,7 @@ func (r *Registry) Register(ctx context.Context, resource, endpoint, socket stri
 	logger.Info("Registered a device plugin", "endpoint", endpoint)
 	life, stop := context.WithCancel(klog.NewContext(context.Background(), logger))
 	p.stop = stop
-	r.plugins[name] = p
+	r.plugins[name] = append(r.plugins[name], p)
 	r.watchers.Go(func() {
 		defer func() { _ = conn.Close() }()
 		r.watch(life, name, p)
@@ -257,11 +290,9 @@ func getOptions(ctx context.Context, p *plugin) (*api.DevicePluginOptions, error
 	return options, err
 }
 
-// Deregister drops the resource's plugin if it is the one found at socket.
+// Deregister drops the resource's plugin that was found at socket.
 func (r *Registry) Deregister(resource, _, socket string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if p := r.plugins[v1.ResourceName(resource)]; p != nil && p.socket == socket {
-		p.stop()
-	}
+	r.dropLocked(v1.ResourceName(resource), func(p *plugin) bool { return p.socket == socket })
 }

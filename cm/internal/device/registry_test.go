@@ -269,6 +269,53 @@ func TestNewestRegistrationServesTheResource(t *testing.T) {
 	})
 }
 
+func TestOlderPluginTakesOverWhenARolloutIsUndone(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		old := n.startPlugin("old", nil)
+		newer := n.startPlugin("new", nil)
+		old.lists <- healthy("changed")
+		n.expect("present: new")
+		newer.stop()
+		n.expect("present: changed")
+		response, err := n.Allocate(n.t.Context(), gpu, []string{"changed"})
+		if err != nil || response.Env["PLUGIN"] != "old" {
+			n.t.Errorf("Allocate = %+v, %v", response, err)
+		}
+		old.stop()
+		n.expect("lost: changed(unhealthy)")
+	})
+}
+
+func TestOlderPluginServesUntilTheNewerHasListedItsDevices(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		old, slow := n.startPlugin("old", nil), n.serve("slow", nil)
+		n.must(n.register(&api.RegisterRequest{Version: api.Version, Endpoint: "slow.sock", ResourceName: string(gpu)}))
+		response, err := n.Allocate(n.t.Context(), gpu, []string{"old"})
+		if err != nil || response.Env["PLUGIN"] != "old" {
+			n.t.Errorf("Allocate = %+v, %v", response, err)
+		}
+		old.stop()
+		n.expect("present: old")
+		slow.stop()
+		n.expect("lost: old(unhealthy)")
+	})
+}
+
+func TestRegistrationsOfOneResourceAreBounded(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		n.startPlugin("first", nil)
+		var later []*fakePlugin
+		for i := range maxRegistrations {
+			later = append(later, n.startPlugin(fmt.Sprint(i), nil))
+		}
+		for _, p := range slices.Backward(later) {
+			p.stop()
+			synctest.Wait()
+		}
+		n.expect("lost: 0(unhealthy)")
+	})
+}
+
 func TestPluginFromTheWatcherLastsAsLongAsItsSocket(t *testing.T) {
 	inFakeTime(t, func(n *testNode) {
 		p, endpoint := n.serve("a", nil), filepath.Join(n.dir, "a.sock")

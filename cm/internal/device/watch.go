@@ -17,7 +17,11 @@ import (
 // watch follows a plugin's devices. One that came by kubelet.sock ends with its
 // stream; one that pluginwatcher found lasts as long as its socket.
 func (r *Registry) watch(ctx context.Context, name v1.ResourceName, p *plugin) {
-	defer p.stop()
+	defer func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.dropLocked(name, func(other *plugin) bool { return other == p })
+	}()
 	var retry backoff.Exponential
 	for {
 		err := r.listAndWatch(ctx, name, p)
@@ -63,20 +67,24 @@ func fromList(list []*api.Device) []Device {
 	return slices.CompactFunc(devices, func(a, b Device) bool { return a.ID == b.ID })
 }
 
-// publish changes a resource's list, unless p has been replaced.
-func (r *Registry) publish(ctx context.Context, name v1.ResourceName, p *plugin, list List) {
+// publish notes what p has said, and gives the resource the list of the plugin that now serves it.
+func (r *Registry) publish(ctx context.Context, name v1.ResourceName, p *plugin, said List) {
 	r.mu.Lock()
+	p.list = said
 	old, known := r.inventory[name]
-	if list.Presence == Lost {
-		list.Devices = slices.Clone(old.Devices)
+	list := old // It stands while a plugin is about to send its first list.
+	if serving := r.servingLocked(name); serving == nil {
+		list = List{Lost, slices.Clone(old.Devices)}
 		for i := range list.Devices {
 			list.Devices[i].Healthy = false
 		}
+	} else if serving.list.Presence == Present {
+		list = serving.list
 	}
 	same := old.Presence == list.Presence && slices.EqualFunc(old.Devices, list.Devices, func(a, b Device) bool {
 		return a.ID == b.ID && a.Healthy == b.Healthy && slices.Equal(a.Nodes, b.Nodes)
 	})
-	if r.closed || r.plugins[name] != p || same || !known && list.Presence == Lost {
+	if r.closed || same || !known && list.Presence == Lost {
 		r.mu.Unlock()
 		return
 	}
