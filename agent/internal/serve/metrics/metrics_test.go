@@ -168,6 +168,22 @@ func TestARejectionIsCountedForTheManagerThatCausedIt(t *testing.T) {
 		"kubelet_topology_manager_admission_errors_total 1", `kubelet_admission_rejections_total{reason="OutOfExtendedResources"} 2`)
 }
 
+// pinnedNode has six CPUs, of which one is reserved and two are pinned.
+type pinnedNode struct{}
+
+func (pinnedNode) Pools() cm.Pools                    { return cm.Pools{CPUs: []int{0, 1, 2, 3, 4, 5}} }
+func (pinnedNode) CountByNode(cpus []int) map[int]int { return map[int]int{0: len(cpus)} }
+func (pinnedNode) Overview() cm.Overview {
+	return cm.Overview{ReservedCPUs: []int{0}, SharedCPUs: []int{0, 1, 4, 5}}
+}
+
+func TestTheSharedPoolsSizeLeavesOutReservedCPUs(t *testing.T) {
+	m, started := New("n", release.Oldest(), false), make(chan struct{})
+	close(started)
+	m.Register(Resources{Started: started, Manager: pinnedNode{}})
+	scrape(t, m, "/metrics", "kubelet_cpu_manager_shared_pool_size_millicores 3000", "kubelet_cpu_manager_exclusive_cpu_allocation_count 2")
+}
+
 func TestTroublesAreCountedByCause(t *testing.T) {
 	pod := func(name string, termination *podstate.Termination) *podstate.Snapshot {
 		s := &podstate.Snapshot{Pod: newPod(), Stage: podstate.Active, Waits: map[string]podstate.Wait{"c": {Reason: podstate.ErrImagePull}}}

@@ -132,10 +132,10 @@ func (r Resources) Collect(out chan<- prometheus.Metric) {
 	var shared int
 	var exclusive []int
 	if pool := r.Manager.Pools().CPUs; len(pool) > 0 { // Both are zero without the static policy.
-		shared = len(overview.SharedCPUs)
+		shared = len(slices.DeleteFunc(slices.Clone(overview.SharedCPUs), func(cpu int) bool { return slices.Contains(overview.ReservedCPUs, cpu) }))
 		exclusive = slices.DeleteFunc(slices.Clone(pool), func(cpu int) bool { return slices.Contains(overview.SharedCPUs, cpu) })
 	}
-	gauge(out, "kubelet_cpu_manager_shared_pool_size_millicores", "CPUs that no container has to itself.")(float64(1000 * shared))
+	gauge(out, "kubelet_cpu_manager_shared_pool_size_millicores", "CPUs that are not reserved, and that no container has to itself.")(float64(1000 * shared))
 	gauge(out, "kubelet_cpu_manager_exclusive_cpu_allocation_count", "CPUs that a container has to itself.")(float64(len(exclusive)))
 	byNode := gauge(out, "kubelet_cpu_manager_allocation_per_numa", "CPUs that a container has to itself, by NUMA node.", "numa_node")
 	for node, count := range r.Manager.CountByNode(exclusive) {
