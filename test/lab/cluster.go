@@ -3,6 +3,7 @@ package lab
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 )
 
@@ -82,4 +83,13 @@ func (l *Lab) Apply(manifest string) {
 	l.t.Helper()
 	l.Write("/run/apply.yaml", "# YAML, even if it starts with a brace.\n"+manifest)
 	l.Kubectl("apply", "--filename=/run/apply.yaml")
+}
+
+// KubernetesFolder returns where the script "install" puts the programs of a release, such as 1.36.8.
+func KubernetesFolder(release string) string {
+	tools := filepath.Join(checkout(), "bin/tools")
+	if _, err := os.Stat(tools + "/kubernetes-" + release + "/bin/kubeadm"); err != nil {
+		return tools + "/kubernetes/bin" // That release is packaged.
+	}
+	return tools + "/kubernetes-" + release + "/bin"
 }

@@ -8,6 +8,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -44,6 +45,8 @@ type Options struct {
 	// Joinable, with Cluster, runs no agent on the lab's own host. It adds a
 	// scheduler, and all that [Lab.Join] needs.
 	Joinable bool
+	// Bare runs nothing on the lab's own host: the test brings up its cluster on further machines.
+	Bare bool
 	// FakeRuntime runs test/fakeruntime in containerd's place: pods have no processes.
 	FakeRuntime bool
 	// BundledRuntime runs deckhand-containerd in containerd's place, on further machines too.
@@ -72,7 +75,8 @@ type Lab struct {
 	bundled      bool
 	runtimeFlags []string
 	machines     []*Lab
-	programs     string // empty for those on PATH
+	programs     string        // empty for those on PATH
+	patience     time.Duration // zero for stepTimeout
 	// For a further machine: where its files are, what runs a program there, and its addresses.
 	root               string
 	enter              []string
@@ -95,6 +99,10 @@ func Run(t testing.TB, options Options, body func(*Lab)) {
 	l.must(os.Mkdir(l.Dir, 0o750))
 	if !options.FakeRuntime {
 		l.requireSeccomp()
+	}
+	if options.Bare {
+		body(l)
+		return
 	}
 	if options.Joinable {
 		l.startControlPlane(options.APIFlags)
@@ -171,9 +179,16 @@ func (l *Lab) Write(path, text string) {
 	l.must(os.Rename(hidden, path))
 }
 
+// Within returns the lab with another time limit for a program that it runs.
+func (l *Lab) Within(limit time.Duration) *Lab {
+	patient := *l
+	patient.patience = limit
+	return &patient
+}
+
 // Try runs a program, and returns its trimmed output. An error holds what it complained of.
 func (l *Lab) Try(argv ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(l.t.Context(), stepTimeout)
+	ctx, cancel := context.WithTimeout(l.t.Context(), cmp.Or(l.patience, stepTimeout))
 	defer cancel()
 	var complaints strings.Builder
 	whole := slices.Concat(l.enter, argv)

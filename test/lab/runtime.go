@@ -79,6 +79,12 @@ func (l *Lab) ImportImage(name, script string) {
 	l.Do("ctr", "--namespace=k8s.io", "images", "import", "--local", "/run/image.tar")
 }
 
+// ImportProgram gives containerd an image that runs a program of this host.
+func (l *Lab) ImportProgram(name, path string) {
+	l.Do("mkimage", name, runtime.GOARCH, path, "/run/image.tar")
+	l.Do("ctr", "--namespace=k8s.io", "images", "import", "--local", "/run/image.tar")
+}
+
 // Registries is the bundled runtime's --registry-dir.
 const Registries = "/run/registries"
 
