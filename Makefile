@@ -108,9 +108,10 @@ else
 	@echo "The unit tests have run. The rest need root: run 'sudo make test' for them."
 endif
 
-# RELEASE names the release of Kubernetes, such as 1.37.2.
+# RELEASE names the release of Kubernetes, such as 1.37.2, and FROM the one that kubeadm upgrades to it.
 test-cluster: all
 	test/lab/install cluster
+	$(if $(FROM),RELEASE=$(FROM) test/lab/install kubernetes)
 	go test -tags cluster -count=1 -timeout 25m ./test/cluster
 
 # docs/developers/testing.md lists its variables.
@@ -131,7 +132,7 @@ test-vm: shipped bin/tools/nfpm
 test-hosts: export GUEST ?= bin/vm/hosts-guest
 test-hosts: export PACKAGES = sudo,apparmor,secilc,nfs-kernel-server
 test-hosts: shipped
-	test/vm/run $(or $(JOB),apparmor selinux nfs nodesuite)
+	test/vm/run $(or $(JOB),apparmor selinux nfs $(addprefix nodesuite-,cpus topology memory devices cgroups resize))
 
 RELEASED ?= $(shell sed -n 's/^Released commit: `\(.*\)`$$/\1/p' DEVELOPERS.md)
 test-upgrade: all
