@@ -77,20 +77,35 @@ type plugin struct {
 	socket   string // that pluginwatcher found; empty if it came by kubelet.sock
 	options  *api.DevicePluginOptions
 	stop     context.CancelFunc
-	list     List // what it last said; guarded by the registry's lock
+
+	// These are guarded by the registry's lock.
+	list     List // what it last said
+	replaced bool // by a registration of the same endpoint
 }
 
-// servingLocked returns the newest of a resource's plugins that has listed its devices, or
-// else the newest that has yet to. It returns nil if all are lost.
+func (p *plugin) present() bool { return p.list.Presence == Present }
+
+// servingLocked returns the newest of a resource's plugins that has listed its devices and is still there, or nil.
 func (r *Registry) servingLocked(name v1.ResourceName) *plugin {
-	for _, presence := range []Presence{Present, Expected} {
-		for _, p := range slices.Backward(r.plugins[name]) {
-			if p.list.Presence == presence {
-				return p
-			}
+	for _, p := range slices.Backward(r.plugins[name]) {
+		if p.present() {
+			return p
 		}
 	}
 	return nil
+}
+
+// makeRoomLocked drops what a new registration of endpoint replaces. Two streams to one
+// plugin will not do, since a plugin may send each change of health on only one.
+func (r *Registry) makeRoomLocked(name v1.ResourceName, endpoint string) {
+	for _, p := range r.plugins[name] {
+		p.replaced = p.endpoint == endpoint
+	}
+	r.dropLocked(name, func(p *plugin) bool { return p.replaced })
+	if all := r.plugins[name]; len(all) >= maxRegistrations {
+		spare := all[max(0, slices.IndexFunc(all, func(p *plugin) bool { return !p.present() }))]
+		r.dropLocked(name, func(p *plugin) bool { return p == spare })
+	}
 }
 
 // dropLocked hangs up on those of a resource's plugins that match.
@@ -258,11 +273,7 @@ func (r *Registry) Register(ctx context.Context, resource, endpoint, socket stri
 	if _, known := r.inventory[name]; !known && len(r.inventory) >= maxResources {
 		return errors.Join(fmt.Errorf("the node has %d resources from device plugins, which is the limit; remove some plugins", maxResources), conn.Close())
 	}
-	r.dropLocked(name, func(old *plugin) bool { return old.endpoint == endpoint })
-	if others := r.plugins[name]; len(others) >= maxRegistrations {
-		oldest := others[0]
-		r.dropLocked(name, func(old *plugin) bool { return old == oldest })
-	}
+	r.makeRoomLocked(name, endpoint)
 	r.cancelExpiryLocked(name)
 	if list := r.inventory[name]; list.Presence != Present {
 		r.setListLocked(name, List{Expected, list.Devices})

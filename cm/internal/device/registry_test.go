@@ -295,9 +295,32 @@ func TestOlderPluginServesUntilTheNewerHasListedItsDevices(t *testing.T) {
 			n.t.Errorf("Allocate = %+v, %v", response, err)
 		}
 		old.stop()
-		n.expect("present: old")
-		slow.stop()
 		n.expect("lost: old(unhealthy)")
+		slow.lists <- healthy("slow")
+		n.expect("present: slow")
+	})
+}
+
+func TestListStandsWhileAPluginRegistersAgain(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		n.startPlugin("a", nil)
+		n.must(n.register(&api.RegisterRequest{Version: api.Version, Endpoint: "a.sock", ResourceName: string(gpu)}))
+		n.expect("present: a")
+		_, err := n.Allocate(n.t.Context(), gpu, []string{"a"})
+		n.must(err)
+	})
+}
+
+func TestCrashingPluginsDoNotPushOutTheOneThatWorks(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		n.startPlugin("good", nil)
+		for i := range 2 * maxRegistrations {
+			name := fmt.Sprint(i)
+			p := n.serve(name, nil)
+			n.must(n.Register(n.t.Context(), string(gpu), filepath.Join(n.dir, name+".sock"), name, []string{api.Version}))
+			p.stop()
+		}
+		n.expect("present: good")
 	})
 }
 

@@ -72,14 +72,14 @@ func (r *Registry) publish(ctx context.Context, name v1.ResourceName, p *plugin,
 	r.mu.Lock()
 	p.list = said
 	old, known := r.inventory[name]
-	list := old // It stands while a plugin is about to send its first list.
-	if serving := r.servingLocked(name); serving == nil {
+	list := old // It stands while a plugin that has registered again is about to send its first.
+	if serving := r.servingLocked(name); serving != nil {
+		list = serving.list
+	} else if !p.replaced {
 		list = List{Lost, slices.Clone(old.Devices)}
 		for i := range list.Devices {
 			list.Devices[i].Healthy = false
 		}
-	} else if serving.list.Presence == Present {
-		list = serving.list
 	}
 	same := old.Presence == list.Presence && slices.EqualFunc(old.Devices, list.Devices, func(a, b Device) bool {
 		return a.ID == b.ID && a.Healthy == b.Healthy && slices.Equal(a.Nodes, b.Nodes)
