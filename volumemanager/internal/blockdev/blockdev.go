@@ -7,10 +7,13 @@
 package blockdev
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+
+	"golang.org/x/sys/unix"
 
 	"deckhand/internal/mountid"
 	"deckhand/volumemanager/internal/mounts"
@@ -50,6 +53,16 @@ func Map(device, path string) error {
 		return fmt.Errorf("hold the device open through a loop device: %w", err)
 	}
 	return nil
+}
+
+// Mapped reports whether link leads to the device that is bound to the file at path.
+func Mapped(link, path string) (bool, error) {
+	var linked, bound unix.Stat_t
+	err := cmp.Or(unix.Stat(link, &linked), unix.Stat(path, &bound))
+	if errors.Is(err, unix.ENOENT) {
+		return false, nil
+	}
+	return bound.Mode&unix.S_IFMT == unix.S_IFBLK && linked.Rdev == bound.Rdev, err
 }
 
 // Unmap undoes Map. It also undoes a mapping that a kubelet made.

@@ -1,9 +1,9 @@
 package local
 
 import (
-	"cmp"
 	"context"
 	"fmt"
+	"os"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/klog/v2"
@@ -32,17 +32,24 @@ func (p Plugin) expand(ctx context.Context, spec *volume.Spec) {
 
 // fillDisk makes a disk's file system fill the disk, and fails unless that gives the volume its size. A folder needs nothing.
 func (p Plugin) fillDisk(spec *volume.Spec, size resource.Quantity) error {
-	if disk, err := isDisk(spec); err != nil || !disk {
-		return err
-	}
 	// Names under /dev/disk move, so the pod's link or the mount table says which disk it is.
 	if spec.Ref.Block {
-		return requireSize(p.Root.Mount(spec.Ref), size)
+		device, err := os.Readlink(p.Root.Mount(spec.Ref))
+		if err != nil {
+			return err
+		}
+		return requireSize(device, size)
 	}
 	mounted := p.globalMountPath(spec.Ref.Name)
 	device, _, err := mountutils.GetDeviceNameFromMount(mounts.Command(), mounted)
-	if err != nil || device == "" {
-		return cmp.Or(err, errNotMounted(spec, mounted))
+	if err != nil {
+		return err
+	}
+	if device == "" {
+		if disk, err := isDisk(spec); err != nil || !disk {
+			return err
+		}
+		return errNotMounted(spec, mounted)
 	}
 	if _, err := mountutils.NewResizeFs(exec.New()).Resize(device, mounted); err != nil {
 		return err

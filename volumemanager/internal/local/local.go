@@ -67,8 +67,11 @@ func isDisk(spec *volume.Spec) (bool, error) {
 
 // Stage implements [volume.Stager]. Only a disk that holds nothing is formatted.
 func (p Plugin) Stage(_ context.Context, spec *volume.Spec) error {
+	if spec.Ref.Block {
+		return nil
+	}
 	disk, err := isDisk(spec)
-	if err != nil || !disk || spec.Ref.Block {
+	if err != nil || !disk {
 		return volume.NoEffect(err)
 	}
 	source := spec.PV.Spec.Local
@@ -139,24 +142,38 @@ func errNotMounted(spec *volume.Spec, path string) error {
 	return fmt.Errorf("disk %s is no longer mounted at %s", spec.PV.Spec.Local.Path, path)
 }
 
+// mapDisk gives a pod a raw disk. Names under /dev/disk move, so a pod that has a disk keeps it until the machine restarts.
+func (p Plugin) mapDisk(spec *volume.Spec) error {
+	link, mapped := p.Root.Mount(spec.Ref), filepath.Join(p.mapDir(spec.Ref.Name), string(spec.Ref.Pod))
+	has, err := blockdev.Mapped(link, mapped)
+	if err != nil {
+		return err
+	}
+	if !has {
+		if _, err := isDisk(spec); err != nil {
+			return volume.NoEffect(err)
+		}
+		device, err := filepath.EvalSymlinks(spec.PV.Spec.Local.Path)
+		if err != nil {
+			return err
+		}
+		if err := blockdev.Link(device, link); err != nil {
+			return err
+		}
+	}
+	return blockdev.Map(link, mapped)
+}
+
 func (p Plugin) publish(spec *volume.Spec) (volume.PublishResult, error) {
+	if spec.Ref.Block {
+		return volume.PublishResult{}, p.mapDisk(spec)
+	}
 	disk, err := isDisk(spec)
 	if err != nil {
 		return volume.PublishResult{}, volume.NoEffect(err)
 	}
 	source := spec.PV.Spec.Local.Path
 	target := p.Root.Mount(spec.Ref)
-	if spec.Ref.Block {
-		// Names under /dev/disk move; the pod keeps the device that it was given.
-		source, err = filepath.EvalSymlinks(source)
-		if err == nil {
-			err = blockdev.Link(source, target)
-		}
-		if err == nil {
-			err = blockdev.Map(source, filepath.Join(p.mapDir(spec.Ref.Name), string(spec.Ref.Pod)))
-		}
-		return volume.PublishResult{}, err
-	}
 	if disk {
 		source = p.globalMountPath(spec.Ref.Name)
 		if mounted, _ := mountid.IsMountPoint(source); !mounted {
