@@ -14,6 +14,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"deckhand/internal/downward"
+	"deckhand/internal/readonce"
 	"deckhand/volumemanager/internal/volume"
 )
 
@@ -45,13 +46,17 @@ func (c *content) gather(ctx context.Context, projection *v1.ProjectedVolumeSour
 		return fmt.Errorf("it has %d sources, and the limit is %d", len(projection.Sources), maxSources)
 	}
 	c.defaults = projection
+	configMaps := readonce.Wrap(func(name string) (*v1.ConfigMap, error) {
+		return c.objects.ConfigMap(ctx, c.pod.UID, c.pod.Namespace, name)
+	})
+	secrets := readonce.Wrap(func(name string) (*v1.Secret, error) { return c.objects.Secret(ctx, c.pod.UID, c.pod.Namespace, name) })
 	for i, source := range projection.Sources {
 		var err error
 		switch {
 		case source.ConfigMap != nil:
-			err = c.configMap(ctx, source.ConfigMap)
+			err = c.configMap(configMaps, source.ConfigMap)
 		case source.Secret != nil:
-			err = c.secret(ctx, source.Secret)
+			err = c.secret(secrets, source.Secret)
 		case source.DownwardAPI != nil:
 			err = c.downwardAPI(source.DownwardAPI.Items)
 		case source.ServiceAccountToken != nil:
@@ -78,9 +83,9 @@ func (c *content) add(path string, data []byte, mode *int32, user *int64) {
 	c.files[filepath.Clean(path)] = file{data, fs.FileMode(bits) & fs.ModePerm, cmp.Or(user, c.defaults.DefaultUser)} //nolint:gosec // Masked.
 }
 
-func (c *content) configMap(ctx context.Context, source *v1.ConfigMapProjection) error {
+func (c *content) configMap(get func(name string) (*v1.ConfigMap, error), source *v1.ConfigMapProjection) error {
 	optional := ptr.Deref(source.Optional, false)
-	object, err := c.objects.ConfigMap(ctx, c.pod.UID, c.pod.Namespace, source.Name)
+	object, err := get(source.Name)
 	if optional && apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {
@@ -94,9 +99,9 @@ func (c *content) configMap(ctx context.Context, source *v1.ConfigMapProjection)
 	return c.keys(fmt.Sprintf("configmap %q", source.Name), data, source.Items, optional)
 }
 
-func (c *content) secret(ctx context.Context, source *v1.SecretProjection) error {
+func (c *content) secret(get func(name string) (*v1.Secret, error), source *v1.SecretProjection) error {
 	optional := ptr.Deref(source.Optional, false)
-	object, err := c.objects.Secret(ctx, c.pod.UID, c.pod.Namespace, source.Name)
+	object, err := get(source.Name)
 	if optional && apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {

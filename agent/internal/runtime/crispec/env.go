@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,6 +16,7 @@ import (
 
 	"deckhand/internal/downward"
 	"deckhand/internal/expand"
+	"deckhand/internal/readonce"
 )
 
 // EnvSources are where a container's variables come from. For an absent object, Secret
@@ -82,7 +82,7 @@ type resolver struct {
 // Resolve returns a container's variables. env overrides envFrom, which overrides the
 // links to Services. Its errors name what is missing, and never hold a value.
 func (s EnvSources) Resolve(c *v1.Container) (*Env, error) {
-	s.Secret, s.ConfigMap = readOnce(s.Secret), readOnce(s.ConfigMap)
+	s.Secret, s.ConfigMap = readonce.Wrap(s.Secret), readonce.Wrap(s.ConfigMap)
 	r := &resolver{EnvSources: s, Env: &Env{byName: map[string]*cri.KeyValue{}}, files: map[[2]string]map[string]string{}}
 	for _, service := range s.Services {
 		r.setServiceLinks(service)
@@ -115,17 +115,6 @@ func (s EnvSources) Resolve(c *v1.Container) (*Env, error) {
 		}
 	}
 	return r.Env, nil
-}
-
-// readOnce keeps each answer of get, so that a user and its password come from the same version of an object.
-func readOnce[T any](get func(name string) (*T, error)) func(string) (*T, error) {
-	reads := map[string]func() (*T, error){}
-	return func(name string) (*T, error) {
-		if reads[name] == nil {
-			reads[name] = sync.OnceValues(func() (*T, error) { return get(name) })
-		}
-		return reads[name]()
-	}
 }
 
 func (r *resolver) setFrom(from v1.EnvFromSource) error {
