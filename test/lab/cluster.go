@@ -8,6 +8,9 @@ import (
 )
 
 const (
+	// packagedRelease is the one that the script "install" takes from conda-forge.
+	packagedRelease = "1.34.3"
+
 	credentials = "/run/kubernetes"
 	pki         = credentials + "/pki"
 	adminConfig = credentials + "/super-admin.conf"
@@ -87,9 +90,8 @@ func (l *Lab) Apply(manifest string) {
 
 // KubernetesFolder returns where the script "install" puts the programs of a release, such as 1.36.8.
 func KubernetesFolder(release string) string {
-	tools := filepath.Join(checkout(), "bin/tools")
-	if _, err := os.Stat(tools + "/kubernetes-" + release + "/bin/kubeadm"); err != nil {
-		return tools + "/kubernetes/bin" // That release is packaged.
+	if release == packagedRelease {
+		return filepath.Join(checkout(), "bin/tools/kubernetes/bin")
 	}
-	return tools + "/kubernetes-" + release + "/bin"
+	return filepath.Join(checkout(), "bin/tools/kubernetes-"+release, "bin")
 }
