@@ -31,9 +31,6 @@ var ErrNoPlugin = errors.New("its device plugin is not running")
 func (r *Registry) call(ctx context.Context, name v1.ResourceName, method string, do func(context.Context, *plugin) error) error {
 	r.mu.Lock()
 	p := r.servingLocked(name)
-	if all := r.plugins[name]; p == nil && len(all) > 0 && r.inventory[name].Presence == Present {
-		p = all[len(all)-1] // It has registered again, and its last list stands.
-	}
 	r.mu.Unlock()
 	if p == nil {
 		return fmt.Errorf("%s: %w", name, ErrNoPlugin)

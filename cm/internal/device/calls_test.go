@@ -45,13 +45,13 @@ func (p slowPlugin) Allocate(ctx context.Context, _ *api.AllocateRequest, _ ...g
 }
 
 func registryWith(t *testing.T, client slowPlugin) *Registry {
-	r, p := NewRegistry(Options{}), &plugin{DevicePluginClient: client}
+	r, p := NewRegistry(Options{}), &plugin{DevicePluginClient: client, list: List{Presence: Present}}
 	var err error
 	p.options, err = getOptions(t.Context(), p)
 	if err != nil {
 		t.Fatal(err)
 	}
-	r.plugins[gpu], r.inventory = []*plugin{p}, Inventory{gpu: {Presence: Present}}
+	r.plugins[gpu] = []*plugin{p}
 	return r
 }
 

@@ -75,7 +75,7 @@ func (i Inventory) Has(name v1.ResourceName) bool {
 	return has
 }
 
-// An AllocateResponse is what a plugin first that a container needs to use its devices.
+// An AllocateResponse is what a plugin says that a container needs to use its devices.
 type AllocateResponse struct {
 	Env         map[string]string `json:"env,omitempty"`
 	Mounts      []Mount           `json:"mounts,omitempty"`

@@ -95,13 +95,17 @@ func (r *Registry) servingLocked(name v1.ResourceName) *plugin {
 	return nil
 }
 
-// makeRoomLocked drops what a new registration of endpoint replaces. Two streams to one
+// makeRoomLocked drops what the registration next replaces. Two streams to one
 // plugin will not do, since a plugin may send each change of health on only one.
-func (r *Registry) makeRoomLocked(name v1.ResourceName, endpoint string) {
+func (r *Registry) makeRoomLocked(name v1.ResourceName, next *plugin) {
+	serving := r.servingLocked(name)
 	for _, p := range r.plugins[name] {
-		p.replaced = p.endpoint == endpoint
+		p.replaced = p.endpoint == next.endpoint
 	}
 	r.dropLocked(name, func(p *plugin) bool { return p.replaced })
+	if serving != nil && r.servingLocked(name) == nil {
+		next.list = serving.list // The only one that worked has registered again. Its list stands until it sends another.
+	}
 	if all := r.plugins[name]; len(all) >= maxRegistrations {
 		spare := all[max(0, slices.IndexFunc(all, func(p *plugin) bool { return !p.present() }))]
 		r.dropLocked(name, func(p *plugin) bool { return p == spare })
@@ -273,7 +277,7 @@ func (r *Registry) Register(ctx context.Context, resource, endpoint, socket stri
 	if _, known := r.inventory[name]; !known && len(r.inventory) >= maxResources {
 		return errors.Join(fmt.Errorf("the node has %d resources from device plugins, which is the limit; remove some plugins", maxResources), conn.Close())
 	}
-	r.makeRoomLocked(name, endpoint)
+	r.makeRoomLocked(name, p)
 	r.cancelExpiryLocked(name)
 	if list := r.inventory[name]; list.Presence != Present {
 		r.setListLocked(name, List{Expected, list.Devices})

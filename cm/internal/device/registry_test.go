@@ -311,6 +311,39 @@ func TestListStandsWhileAPluginRegistersAgain(t *testing.T) {
 	})
 }
 
+func TestPluginThatRegistersAgainServesBesideOnesThatCrashOrHang(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		n.startPlugin("a", nil)
+		crashed := n.serve("crashed", nil)
+		n.must(n.Register(n.t.Context(), string(gpu), filepath.Join(n.dir, "crashed.sock"), "found.sock", []string{api.Version}))
+		n.serve("hung", nil)
+		for _, endpoint := range []string{"a.sock", "hung.sock"} {
+			n.must(n.register(&api.RegisterRequest{Version: api.Version, Endpoint: endpoint, ResourceName: string(gpu)}))
+		}
+		crashed.stop()
+		time.Sleep(time.Minute)
+		n.expect("present: a")
+		if response, err := n.Allocate(n.t.Context(), gpu, []string{"a"}); err != nil || response.Env["PLUGIN"] != "a" {
+			n.t.Errorf("Allocate = %+v, %v", response, err)
+		}
+	})
+}
+
+func TestNewPluginIsExpectedBesideTheSocketOfOneThatCrashed(t *testing.T) {
+	inFakeTime(t, func(n *testNode) {
+		crashed := n.serve("crashed", nil)
+		crashed.lists <- healthy("a")
+		n.must(n.Register(n.t.Context(), string(gpu), filepath.Join(n.dir, "crashed.sock"), "found.sock", []string{api.Version}))
+		n.expect("present: a")
+		crashed.stop()
+		n.expect("lost: a(unhealthy)")
+		n.serve("slow", nil)
+		n.must(n.register(&api.RegisterRequest{Version: api.Version, Endpoint: "slow.sock", ResourceName: string(gpu)}))
+		time.Sleep(time.Minute)
+		n.expect("expected: a(unhealthy)")
+	})
+}
+
 func TestCrashingPluginsDoNotPushOutTheOneThatWorks(t *testing.T) {
 	inFakeTime(t, func(n *testNode) {
 		n.startPlugin("good", nil)

@@ -70,12 +70,16 @@ func fromList(list []*api.Device) []Device {
 // publish notes what p has said, and gives the resource the list of the plugin that now serves it.
 func (r *Registry) publish(ctx context.Context, name v1.ResourceName, p *plugin, said List) {
 	r.mu.Lock()
+	if p.replaced || p.list.Presence == Lost && said.Presence == Lost { // Neither is news of the resource.
+		r.mu.Unlock()
+		return
+	}
 	p.list = said
 	old, known := r.inventory[name]
-	list := old // It stands while a plugin that has registered again is about to send its first.
+	var list List
 	if serving := r.servingLocked(name); serving != nil {
 		list = serving.list
-	} else if !p.replaced {
+	} else {
 		list = List{Lost, slices.Clone(old.Devices)}
 		for i := range list.Devices {
 			list.Devices[i].Healthy = false
