@@ -7,9 +7,9 @@
 package blockdev
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -55,14 +55,17 @@ func Map(device, path string) error {
 	return nil
 }
 
-// Mapped reports whether link leads to the device that is bound to the file at path.
-func Mapped(link, path string) (bool, error) {
-	var linked, bound unix.Stat_t
-	err := cmp.Or(unix.Stat(link, &linked), unix.Stat(path, &bound))
-	if errors.Is(err, unix.ENOENT) {
-		return false, nil
+// Same reports whether two paths lead to one block device. One that leads nowhere does not.
+func Same(a, b string) (bool, error) {
+	var devices [2]unix.Stat_t
+	for i, path := range []string{a, b} {
+		if err := unix.Stat(path, &devices[i]); errors.Is(err, unix.ENOENT) {
+			return false, nil
+		} else if err != nil {
+			return false, &fs.PathError{Op: "stat", Path: path, Err: err}
+		}
 	}
-	return bound.Mode&unix.S_IFMT == unix.S_IFBLK && linked.Rdev == bound.Rdev, err
+	return devices[0].Mode&unix.S_IFMT == unix.S_IFBLK && devices[0].Rdev == devices[1].Rdev, nil
 }
 
 // Unmap undoes Map. It also undoes a mapping that a kubelet made.

@@ -5,6 +5,7 @@ package local
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -65,12 +66,20 @@ func isDisk(spec *volume.Spec) (bool, error) {
 	return false, nil
 }
 
+// hasDisk is isDisk for a volume with a file system. A disk that is mounted no longer needs its name.
+func (p Plugin) hasDisk(spec *volume.Spec) (bool, error) {
+	if mounted, err := mountid.IsMountPoint(p.globalMountPath(spec.Ref.Name)); mounted || err != nil {
+		return mounted, err
+	}
+	return isDisk(spec)
+}
+
 // Stage implements [volume.Stager]. Only a disk that holds nothing is formatted.
 func (p Plugin) Stage(_ context.Context, spec *volume.Spec) error {
 	if spec.Ref.Block {
 		return nil
 	}
-	disk, err := isDisk(spec)
+	disk, err := p.hasDisk(spec)
 	if err != nil || !disk {
 		return volume.NoEffect(err)
 	}
@@ -145,11 +154,11 @@ func errNotMounted(spec *volume.Spec, path string) error {
 // mapDisk gives a pod a raw disk. Names under /dev/disk move, so a pod that has a disk keeps it until the machine restarts.
 func (p Plugin) mapDisk(spec *volume.Spec) error {
 	link, mapped := p.Root.Mount(spec.Ref), filepath.Join(p.mapDir(spec.Ref.Name), string(spec.Ref.Pod))
-	has, err := blockdev.Mapped(link, mapped)
+	held, err := mountid.IsMountPoint(mapped)
 	if err != nil {
 		return err
 	}
-	if !has {
+	if _, err := os.Readlink(link); !held || errors.Is(err, fs.ErrNotExist) {
 		if _, err := isDisk(spec); err != nil {
 			return volume.NoEffect(err)
 		}
@@ -161,6 +170,16 @@ func (p Plugin) mapDisk(spec *volume.Spec) error {
 			return err
 		}
 	}
+	if held {
+		same, err := blockdev.Same(link, mapped)
+		if err != nil {
+			return err
+		}
+		if !same {
+			return fmt.Errorf("the pod's disk %s has been unplugged or replaced; check that this name leads to the right disk, and delete the pod",
+				spec.PV.Spec.Local.Path)
+		}
+	}
 	return blockdev.Map(link, mapped)
 }
 
@@ -168,7 +187,7 @@ func (p Plugin) publish(spec *volume.Spec) (volume.PublishResult, error) {
 	if spec.Ref.Block {
 		return volume.PublishResult{}, p.mapDisk(spec)
 	}
-	disk, err := isDisk(spec)
+	disk, err := p.hasDisk(spec)
 	if err != nil {
 		return volume.PublishResult{}, volume.NoEffect(err)
 	}
