@@ -16,10 +16,7 @@
 - test: "[sig-node] PrivilegedPod"
   kubeletFails: the kernel has no dummy links
   unless: unshare --net ip link add dummy1 type dummy
-- test: "[sig-storage] PersistentVolumes-expansion loopback"
-  kubeletFails: resize2fs cannot grow a mounted file system without CAP_SYS_RESOURCE
-  unless: &capable choom -n -1 true
 - test: "PLR guaranteed qos - 1 container with resize policy"
   then: '.* (cpu( & mem)? restart.* resizing (only pod-level )?cpu|mem restart.* resizing (only pod-level )?mem|(cpu|mem) restart.* resizing cpu & mem in [a-z ]*) \['
   kubeletFails: a restarted container does not get a negative OOM score without CAP_SYS_RESOURCE
-  unless: *capable
+  unless: choom -n -1 true
