@@ -117,9 +117,10 @@ func TestKubeadmMakesAndUpgradesACluster(t *testing.T) {
 			awaitRelease(l, name, to.release())
 		}
 
+		// The status may name either tag, since without $FROM both belong to one image.
 		for _, component := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
 			l.Until(component+" of "+to.version+" to be ready", func() bool {
-				state, _ := l.Try("kubectl", "get", "--namespace=kube-system", "pod", component+"-first", "--output=jsonpath={.status.containerStatuses[0]['image','ready']}")
+				state, _ := l.Try("kubectl", "get", "--namespace=kube-system", "pod", component+"-first", "--output=jsonpath={.spec.containers[0].image} {.status.containerStatuses[0].ready}")
 				return strings.HasSuffix(state, ":"+to.version+" true")
 			})
 		}
