@@ -42,8 +42,6 @@ type Client struct {
 	// bootstrapping means that the kubeconfig is missing or unusable, and must be
 	// written once there is a certificate.
 	bootstrapping bool
-	// unstored is a certificate and key from the kubeconfig, yet to be stored.
-	unstored *rest.TLSClientConfig
 
 	mu        sync.Mutex
 	presented *tls.Certificate // the one that new connections present
@@ -85,7 +83,11 @@ func NewClient(c *config.Config) (*Client, error) {
 	client.renewer = newRenewer(s, certificatesv1.KubeAPIServerClientKubeletSignerName, certificatesv1.UsageClientAuth, c.NodeName)
 	stored, _ := s.load() // One that is missing or damaged is replaced.
 	if !usable(stored) && usable(given) {
-		stored, client.unstored = given, &own.TLSClientConfig
+		loaded := rest.CopyConfig(own)
+		if err := rest.LoadTLSFiles(loaded); err != nil {
+			return nil, fmt.Errorf("--kubeconfig: %w", err)
+		}
+		stored, client.renewer.unstored = given, &pemPair{loaded.CertData, loaded.KeyData}
 	}
 	client.renewer.current.Store(stored)
 	client.presented = stored
@@ -193,20 +195,11 @@ func (c *Client) Run(ctx context.Context, api *kube.Client) {
 		return
 	}
 	logger := klog.FromContext(ctx)
-	if given := c.unstored; given != nil { // kubeadm points the kubeconfig at the store once that exists.
-		loaded := &rest.Config{TLSClientConfig: *given}
-		err := rest.LoadTLSFiles(loaded)
-		if err == nil {
-			err = c.renewer.store.save(loaded.CertData, loaded.KeyData)
-		}
-		if err != nil {
-			logger.Error(err, "Cannot store the kubeconfig's client certificate")
-		}
-	}
+	c.renewer.flush(ctx) // kubeadm points the kubeconfig at the store once that exists.
 	for expiryLogged := false; ctx.Err() == nil; {
 		c.finishBootstrap(logger)
 		if wait := c.untilDue(); wait > 0 {
-			sleepBounded(ctx, wait, nil)
+			c.renewer.rest(ctx, wait, nil)
 			continue
 		}
 		if err := c.Expired(); err != nil && !expiryLogged {
@@ -268,6 +261,7 @@ func (c *Client) renew(ctx context.Context, api *kube.Client) error {
 	// The files are read each time, so that repairing one needs no restart.
 	if stored, _ := c.renewer.store.load(); usable(stored) {
 		c.renewer.current.Store(stored)
+		c.renewer.unstored = nil
 		return nil
 	}
 	own, err := readKubeconfig(c.config, "--kubeconfig", c.config.Kubeconfig)

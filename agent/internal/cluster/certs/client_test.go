@@ -1,6 +1,7 @@
 package certs
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -15,6 +16,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -149,6 +151,31 @@ func TestAnOldCertificateIsRenewedUnderItsOwnName(t *testing.T) {
 	if got, want := c.call(api), "POST by given, GET by system:node:node1"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
+}
+
+func TestACertificateThatCannotBeStoredIsStoredLater(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := &cluster{t: t, ca: certstest.New(), dir: t.TempDir(), url: "https://127.0.0.1"} // Nothing is due, so it is not called.
+		c.kubeconfig("own", c.embedded(-time.Hour, 1000*time.Hour))
+		credentials, err := NewClient(c.config("rotateCertificates: true"))
+		check(t, err)
+		s := credentials.renewer.store
+		obstacle := s.currentPath()
+		check(t, os.MkdirAll(filepath.Join(obstacle, "full"), 0o700))
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		go credentials.Run(ctx, nil)
+
+		time.Sleep(3*storeRetry + time.Second)
+		check(t, os.RemoveAll(obstacle))
+		time.Sleep(storeRetry)
+		if stored, err := s.load(); !usable(stored) {
+			t.Errorf("the store has no certificate: %v", err)
+		}
+		if files, _ := os.ReadDir(s.dir); len(files) != 2 {
+			t.Errorf("the store holds %v, want one file and its link", files)
+		}
+	})
 }
 
 func TestWithoutRotationTheKubeconfigIsUsedAsItIs(t *testing.T) {

@@ -30,6 +30,8 @@ const (
 	approvalTimeout = 15 * time.Minute
 	// maxSleep bounds each sleep, so that a suspend or a clock step cannot delay a renewal for long.
 	maxSleep = time.Hour
+	// storeRetry is how often a certificate that could not be stored is tried again.
+	storeRetry = time.Minute
 )
 
 // errNotIssued marks a CSR that was created but gave no usable certificate.
@@ -46,6 +48,8 @@ type renewer struct {
 	current  atomic.Pointer[tls.Certificate]
 	pending  atomic.Pointer[string] // the name of the request that awaits approval
 	failures atomic.Int64
+	// unstored is the current certificate and its key, until the store has them.
+	unstored *pemPair
 	// A failed request is cheap to retry. A CSR that gives no certificate leaves an
 	// object behind in the cluster, so it is retried more slowly.
 	requestBackoff, denialBackoff backoff.Exponential
@@ -53,6 +57,8 @@ type renewer struct {
 	// It is random, so that nodes that joined together do not renew together.
 	renewAfter float64
 }
+
+type pemPair struct{ certificate, key []byte }
 
 func newRenewer(s store, signer string, usage certificatesv1.KeyUsage, node string) *renewer {
 	return &renewer{store: s, signer: signer, usage: usage, node: node, renewAfter: 0.7 + 0.2*rand.Float64(),
@@ -113,12 +119,33 @@ func (r *renewer) obtain(ctx context.Context, client *kube.Client, template x509
 	}
 	// A full disk must not cost the node its place in the cluster, so the
 	// certificate is used even if it cannot be kept.
-	if err := r.store.save(issued, keyPEM); err != nil {
-		logger.Error(err, "Cannot store the new certificate; it lasts only until the agent restarts")
-	}
+	r.unstored = &pemPair{issued, keyPEM}
+	r.flush(ctx)
 	r.current.Store(pair)
 	logger.Info("Obtained a certificate", "expires", pair.Leaf.NotAfter)
 	return nil
+}
+
+// flush stores the current certificate, if that is still to do.
+func (r *renewer) flush(ctx context.Context) {
+	if r.unstored == nil {
+		return
+	}
+	if err := r.store.save(r.unstored.certificate, r.unstored.key); err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot store a certificate, so a restart would lose it; still trying", "signer", r.signer)
+		return
+	}
+	r.unstored = nil
+}
+
+// rest waits for at most d, or until wake receives. While a certificate is not stored, it returns
+// early and tries again: the one on disk will expire, and the next start would have no other.
+func (r *renewer) rest(ctx context.Context, d time.Duration, wake <-chan struct{}) {
+	if r.unstored != nil {
+		d = min(d, storeRetry)
+	}
+	sleepBounded(ctx, d, wake)
+	r.flush(ctx)
 }
 
 // await watches a CSR until it has a certificate, or is denied, deleted or timed out.

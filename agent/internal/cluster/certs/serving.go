@@ -119,7 +119,7 @@ func (s *Serving) Run(ctx context.Context, api *kube.Client, node Node) {
 			continue
 		}
 		if !s.due(wanted) {
-			sleepBounded(ctx, s.renewer.untilRenewal(), changed)
+			s.renewer.rest(ctx, s.renewer.untilRenewal(), changed)
 			continue
 		}
 		outdated, err := s.obtain(ctx, api, wanted, node, changed)

@@ -9,6 +9,7 @@ package certs
 
 import (
 	"crypto/tls"
+	"errors"
 	"os"
 	"path/filepath"
 	"time"
@@ -47,7 +48,11 @@ func (s store) save(certificate, key []byte) error {
 	if err := atomicfile.Write(path, append(append(append([]byte{}, certificate...), '\n'), key...), 0o600); err != nil {
 		return err
 	}
-	return atomicfile.Symlink(path, s.currentPath())
+	err := atomicfile.Symlink(path, s.currentPath())
+	if target, _ := os.Readlink(s.currentPath()); target != path { // Else each attempt would leave a file.
+		return errors.Join(err, os.Remove(path))
+	}
+	return err
 }
 
 // usable reports whether a certificate exists and has not expired. One that is
