@@ -37,9 +37,8 @@ func Read(name string, r io.Reader, limit int) ([]byte, error) {
 	return data, err
 }
 
-// Parse returns the documents of a file, without those that are null. Valid JSON
-// goes to a JSON decoder, and anything else to a YAML one.
-func Parse(name string, data []byte) ([]Node, error) {
+// Text returns a file as UTF-8, without its byte order mark.
+func Text(name string, data []byte) ([]byte, error) {
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
@@ -47,6 +46,16 @@ func Parse(name string, data []byte) ([]Node, error) {
 	// The decoder replaces what it cannot decode, which would change a password.
 	if at := bytes.IndexRune(text, utf8.RuneError); at >= 0 && !utf8.Valid(data) {
 		return nil, fmt.Errorf("%s:%d: holds bytes that are not text; save the file as UTF-8, and write binary data in base64", name, 1+bytes.Count(text[:at], []byte("\n")))
+	}
+	return text, nil
+}
+
+// Parse returns the documents of a file, without those that are null. Valid JSON
+// goes to a JSON decoder, and anything else to a YAML one.
+func Parse(name string, data []byte) ([]Node, error) {
+	text, err := Text(name, data)
+	if err != nil {
+		return nil, err
 	}
 	if len(bytes.TrimSpace(text)) == 0 {
 		return nil, fmt.Errorf("%s: %w", name, ErrEmpty)

@@ -39,9 +39,9 @@ func (s *session) readInputs(paths []string) (all []input, err error) {
 			if _, err := manifest.Parse(name, files[name], manifest.Standalone); err != nil {
 				return nil, errors.New(terminal.Sanitize(err.Error()))
 			}
-			documents, err := splitDocuments(files[name])
+			documents, err := splitDocuments(name, files[name])
 			if err != nil {
-				return nil, fmt.Errorf("%s: %w", name, err)
+				return nil, err
 			}
 			documents = slices.DeleteFunc(documents, func(d yamlDocument) bool { return d.id.kind == "" })
 			for _, document := range documents {

@@ -25,6 +25,7 @@ import (
 	"deckhand/agent/internal/serve/admin"
 	"deckhand/agent/internal/workloads"
 	"deckhand/internal/atomicfile"
+	"deckhand/internal/document"
 	"deckhand/internal/terminal"
 )
 
@@ -40,18 +41,26 @@ type yamlDocument struct {
 }
 
 // splitDocuments splits a manifest into its documents. Each item of a List becomes one.
-func splitDocuments(data []byte) (all []yamlDocument, err error) {
-	reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(bytes.TrimPrefix(data, []byte("\ufeff")))))
+func splitDocuments(name string, data []byte) (all []yamlDocument, err error) {
+	data, err = document.Text(name, data)
+	if err != nil {
+		return nil, err
+	}
+	reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(data)))
 	for {
 		text, err := reader.Read()
 		if errors.Is(err, io.EOF) {
 			return all, nil
 		} else if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%s: %w", name, err)
+		}
+		// YAML knows more line ends than the reader does. Documents that it took for one would be replaced as one.
+		if parsed, _ := document.Parse(name, text); len(parsed) > 1 {
+			return nil, fmt.Errorf("%s: its documents cannot be told apart; end its lines with LF or CRLF", name)
 		}
 		documents, err := identify(bytes.TrimPrefix(text, []byte("---\n")), "")
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%s: %w", name, err)
 		}
 		all = append(all, documents...)
 	}
@@ -152,7 +161,7 @@ func (s *session) openFolder() (*manifestFolder, error) {
 		return nil, err
 	}
 	for name, data := range f.original {
-		if documents, err := splitDocuments(data); err == nil { // The agent reports a file that is not YAML.
+		if documents, err := splitDocuments(name, data); err == nil { // The agent reports a file that is not YAML.
 			f.documents[name] = documents
 		}
 	}
