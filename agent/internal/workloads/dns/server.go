@@ -69,8 +69,11 @@ func (s *Server) Listen(ctx context.Context, address netip.AddrPort) (stop func(
 	}, nil
 }
 
-// serve gets only queries with one question: the library refuses the others.
 func (s *Server) serve(ctx context.Context, w dns.ResponseWriter, query *dns.Msg) {
+	if len(query.Question) != 1 { // The library checks only the count that the header claims.
+		_ = w.WriteMsg(new(dns.Msg).SetRcode(query, dns.RcodeFormatError))
+		return
+	}
 	client, _ := netip.ParseAddrPort(w.RemoteAddr().String()) // An invalid one is no client.
 	network := w.RemoteAddr().Network()
 	reply := new(dns.Msg).SetRcode(query, dns.RcodeRefused)

@@ -82,3 +82,38 @@ func TestAnswers(t *testing.T) {
 		t.Errorf("an alias of itself: %s", dns.RcodeToString[reply.Rcode])
 	}
 }
+
+// A recorder is the connection of a client on loopback.
+type recorder struct {
+	dns.ResponseWriter
+	replies []*dns.Msg
+}
+
+func (*recorder) RemoteAddr() net.Addr { return &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1), Port: 1} }
+
+func (r *recorder) WriteMsg(reply *dns.Msg) error {
+	r.replies = append(r.replies, reply)
+	return nil
+}
+
+func FuzzEveryQueryGetsOneReply(f *testing.F) {
+	whole, err := new(dns.Msg).SetQuestion("db.shop.svc.cluster.local.", dns.TypeA).SetEdns0(1, false).Pack()
+	if err != nil {
+		f.Fatal(err)
+	}
+	for length := range len(whole) + 1 { // One is a header alone, which claims a question.
+		f.Add(whole[:length])
+	}
+	server := &Server{IsClient: func(netip.Addr) bool { return true }, Upstreams: func() ([]string, error) { return nil, nil }}
+	server.SetZone(NewZone("cluster.local", []Service{service("db", "10.215.0.20", ""), service("alias", "", "db.shop.svc.cluster.local")}))
+	f.Fuzz(func(t *testing.T, packet []byte) {
+		query, client := new(dns.Msg), new(recorder)
+		if query.Unpack(packet) != nil {
+			return // The library answers it.
+		}
+		server.serve(t.Context(), client, query)
+		if len(client.replies) != 1 || (client.replies[0].Rcode == dns.RcodeFormatError) != (len(query.Question) != 1) {
+			t.Errorf("the replies to %v are %v", query, client.replies)
+		}
+	})
+}
