@@ -126,6 +126,25 @@ func TestAServiceTakesNoPortFromAProgramOnTheMachine(t *testing.T) {
 	})
 }
 
+func TestPodsKeepANameServerWhenANetworkOverlapsTheServices(t *testing.T) {
+	lab.Run(t, lab.Options{}, func(l *lab.Lab) {
+		l.Static("services", webServices)
+		l.UntilSucceeds("nft", "list", "table", "ip", "deckhand_10_215_0_0")
+		backend(l, "a")
+		a := l.Ready("a")
+		l.Until("the pod to answer", func() bool { return answers(l, a, "http://web/") == "a" })
+
+		l.Agent.Stop()
+		l.Do("ip", "address", "add", "10.215.9.9/16", "dev", "uplink") // As a VPN might.
+		l.Agent.Start()
+		l.Until("the running pod's lookups", func() bool { return strings.Contains(l.Exec(a, "timeout 5 wget -qO- http://web/ || true"), "a") })
+		backend(l, "b")
+		if resolver := l.Exec(l.Ready("b"), "cat /etc/resolv.conf"); strings.Contains(resolver, "10.215.0.10") {
+			t.Errorf("a new pod got a server that may be out of reach:\n%s", resolver)
+		}
+	})
+}
+
 func TestBarePodsGetNoRuleAndNoAddress(t *testing.T) {
 	lab.Run(t, lab.Options{}, func(l *lab.Lab) {
 		backend(l, "a")

@@ -32,16 +32,23 @@ func (p *Proxy) rangeOnLoopback() (netlink.Link, *netlink.Addr, *netlink.Route) 
 		&netlink.Route{LinkIndex: loopbackIndex, Dst: ipNet(p.Range), Src: dns.AsSlice(), Scope: netlink.SCOPE_LINK}
 }
 
-// addRange refuses a range that would hide part of one of the machine's networks.
-func (p *Proxy) addRange() error {
+// CheckRange refuses a range that would hide part of one of the machine's networks.
+func CheckRange(services netip.Prefix) error {
 	addresses, err := MachineNetworks()
 	if err != nil {
 		return err
 	}
 	for _, theirs := range addresses {
-		if theirs.Overlaps(p.Range) && theirs.Addr() != DNSAddress(p.Range) {
-			return fmt.Errorf("the Services' range %s overlaps this machine's network %s; choose another with --service-cidr", p.Range, theirs)
+		if theirs.Overlaps(services) && theirs.Addr() != DNSAddress(services) {
+			return fmt.Errorf("the Services' range %s overlaps this machine's network %s; choose another with --service-cidr", services, theirs)
 		}
+	}
+	return nil
+}
+
+func (p *Proxy) addRange() error {
+	if err := CheckRange(p.Range); err != nil {
+		return err
 	}
 	loopback, address, route := p.rangeOnLoopback()
 	if err := netlink.AddrReplace(loopback, address); err != nil {

@@ -71,6 +71,8 @@ type Proxy struct {
 	// applied is the state in the kernel, and rules its text. rules is nil before the first Apply.
 	applied State
 	rules   []rule
+	// hasTable means that the table has been written, although a later step may have failed.
+	hasTable bool
 	// podLinks names the interfaces through which pods have been reached.
 	podLinks []string
 }
@@ -94,6 +96,9 @@ func Installed() bool {
 func (p *Proxy) name() string {
 	return "deckhand_" + strings.ReplaceAll(p.Range.Addr().String(), ".", "_")
 }
+
+// RedirectsDNS reports whether this proxy has had the kernel send port 53 to [DNSPort].
+func (p *Proxy) RedirectsDNS() bool { return p.hasTable }
 
 // Apply brings the kernel in line with a state. It does nothing if that has not changed.
 func (p *Proxy) Apply(ctx context.Context, state State) error {
@@ -124,6 +129,7 @@ func (p *Proxy) apply(ctx context.Context, state State, rules []rule, repair boo
 	if err := p.writeTable(ctx, rules); err != nil {
 		return err
 	}
+	p.hasTable = true
 	knownLinks := len(p.podLinks)
 	if err := p.prepareLinks(state, repair); err != nil {
 		return err
@@ -179,6 +185,7 @@ func (p *Proxy) Remove(ctx context.Context) error {
 	defer cancel()
 	p.rules = nil
 	p.applied = State{}
+	p.hasTable = false
 	// route_localnet goes before the rule that makes it safe.
 	if err := errors.Join(p.resetLocalnet(), p.removeRange(), p.closeFirewall(ctx)); err != nil {
 		return err

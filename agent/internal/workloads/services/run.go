@@ -1,6 +1,7 @@
 package services
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -163,13 +164,19 @@ func (r *runner) sync(ctx context.Context, repair bool) (active bool, err error)
 	} else {
 		err = r.proxy.Apply(ctx, next.kernel)
 	}
-	if err == nil && r.options.ServeDNS && r.stopDNS == nil {
-		r.stopDNS, err = r.server.Listen(ctx, netip.AddrPortFrom(proxy.DNSAddress(r.options.Range), proxy.DNSPort))
+	if r.options.ServeDNS && r.stopDNS == nil { // Even after an error, running pods may reach it through earlier rules.
+		var listenErr error
+		r.stopDNS, listenErr = r.server.Listen(ctx, netip.AddrPortFrom(proxy.DNSAddress(r.options.Range), proxy.DNSPort))
+		err = cmp.Or(err, listenErr)
 	}
 	r.lastServices, r.lastBackends = services, backends
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.statuses = next.statuses
+	r.dns = dnsDown
+	if r.stopDNS != nil && r.proxy.RedirectsDNS() {
+		r.dns = dnsUp
+	}
 	r.state.Range = r.options.Range
 	r.state.Published = next.published
 	r.state.Localnet = slices.Clone(r.proxy.Localnet)
@@ -195,6 +202,7 @@ func (r *runner) deactivate(ctx context.Context) (active bool, err error) {
 		r.proxy.Range = r.state.Range // It may be an earlier agent's.
 	}
 	r.statuses = nil
+	r.dns = dnsUntried
 	r.mu.Unlock()
 	if err := r.proxy.Remove(ctx); err != nil {
 		r.proxy = proxy.Proxy{Range: r.options.Range, Localnet: r.proxy.Localnet}

@@ -73,6 +73,15 @@ type report struct {
 	hasWorkloads bool
 }
 
+// A dnsState says whether pods can reach the DNS server.
+type dnsState int
+
+const (
+	dnsUntried dnsState = iota // no pass has ended yet
+	dnsUp
+	dnsDown
+)
+
 // A Manager serves the Services of one node.
 type Manager struct {
 	options Options
@@ -92,6 +101,7 @@ type Manager struct {
 	state              stored
 	// active means that the machine has, or is about to get, rules and a DNS server.
 	active bool
+	dns    dnsState
 	// clients are the pods that may have the DNS server in their resolv.conf.
 	clients   map[types.UID]bool
 	withdrawn map[types.UID]bool
@@ -219,6 +229,10 @@ func (m *Manager) AssignResolver(uid types.UID) (server, domain string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.options.ServeDNS || !m.wantedLocked() || !proxy.Installed() {
+		return "", ""
+	}
+	// The machine's servers at least know the names outside.
+	if m.dns == dnsDown || m.dns == dnsUntried && proxy.CheckRange(m.options.Range) != nil {
 		return "", ""
 	}
 	m.clients[uid] = true
