@@ -21,6 +21,8 @@ type barePod struct {
 	// hash in Origin once only the labels have been edited.
 	Manifest string `json:"manifest"`
 	Stopped  bool   `json:"stopped,omitempty"`
+	// HasRun is noted while an edit is held back, since the runtime may forget the containers in a reboot.
+	HasRun bool `json:"hasRun,omitempty"`
 }
 
 // barePods are the bare Pods of one source, by namespace and name.
@@ -59,11 +61,12 @@ func planBarePods(current barePods, report source.Report, seen observation) bare
 			relabelled.Labels = given.Labels
 			next.Pod = &relabelled
 			next.Origin = old.Origin
-		case !old.Stopped && worthKeeping(seen, old.Pod):
+		case !old.Stopped && old.worthKeeping(seen.pods[old.Pod.UID]):
 			p.pull = append(p.pull, given.Pod)
 			if lacks := seen.lacks(given.Pod, nil); lacks != "" {
 				p.waiting[key] = lacks
 				next = old
+				next.HasRun = old.hasRun(seen.pods[old.Pod.UID])
 			}
 		}
 		next.Origin.File = given.Origin.File
@@ -80,10 +83,19 @@ func (b barePod) madeFrom(given source.Pod) bool {
 	return b.Manifest == given.Origin.Hash || b.Pod.UID == given.UID && given.HasHash(b.Manifest)
 }
 
-// worthKeeping reports whether a pod runs, or may: nothing is known of it just after the agent's start.
-func worthKeeping(seen observation, pod *v1.Pod) bool {
-	snapshot := seen.pods[pod.UID]
-	return !observed(snapshot) || snapshot.Stage == podstate.Active && len(snapshot.Observed.Instances) > 0
+// worthKeeping reports whether a pod runs, or will again after a restart or a reboot.
+// Just after the agent's start nothing is known of it, so it may.
+func (b barePod) worthKeeping(snapshot *podstate.Snapshot) bool {
+	return !observed(snapshot) || b.hasRun(snapshot) && !finished(snapshot)
+}
+
+func (b barePod) hasRun(snapshot *podstate.Snapshot) bool {
+	return b.HasRun || snapshot != nil && len(snapshot.Observed.Instances) > 0
+}
+
+// finished reports whether a bare Pod has ended, other than to be restarted or replaced.
+func finished(snapshot *podstate.Snapshot) bool {
+	return ended(snapshot) && ptr.Deref(snapshot.Checkpoint.Termination, podstate.Termination{}).Cause != podstate.Deleted
 }
 
 // sameButForLabels reports whether an edit changes only labels, and the pod's containers
@@ -129,6 +141,6 @@ func readsItsLabels(pod *v1.Pod) bool {
 // sameBarePods compares by hash, since a pod that was read from the record has other pointers.
 func sameBarePods(a, b barePods) bool {
 	return maps.EqualFunc(a, b, func(x, y barePod) bool {
-		return x.Origin == y.Origin && x.Manifest == y.Manifest && x.Stopped == y.Stopped
+		return x.Origin == y.Origin && x.Manifest == y.Manifest && x.Stopped == y.Stopped && x.HasRun == y.HasRun
 	})
 }

@@ -58,7 +58,7 @@ func (l *loop) doToWorkload(c Command) (job string, err error) {
 		s.Stopped = false
 	case s.Stopped:
 		return "", fmt.Errorf("%s is stopped; deckhand start starts it", key)
-	case c.Verb == Restart && s.Spec.Deployment != nil && s.Spec.Deployment.Paused:
+	case c.Verb == Restart && s.paused():
 		return "", fmt.Errorf("%s is paused; remove spec.paused from %s first", key, s.Spec.File)
 	case c.Verb == Restart && !isCronJob:
 		s.RestartedAt = now

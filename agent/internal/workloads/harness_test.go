@@ -1,6 +1,7 @@
 package workloads
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,6 +44,8 @@ type machine struct {
 	callsToLive int
 	cancel      context.CancelFunc
 	text        string
+	// stopTime, if set, is how long a pod takes to stop.
+	stopTime time.Duration
 	// onChange is called with mu held after each change to a pod.
 	onChange func()
 }
@@ -52,7 +55,7 @@ type fakePod struct {
 	readyAt             time.Time
 	phase               v1.PodPhase
 	stopping, withdrawn bool
-	orphan              bool
+	orphan, forgotten   bool
 	termination         *podstate.Termination
 	boot                int
 	restarts            int32
@@ -248,7 +251,7 @@ func (m *machine) ReplaceStatic(report source.Report) {
 			if !podstate.Terminal(pod.phase) {
 				m.noteLocked("stop", pod)
 			}
-			time.AfterFunc(time.Second, func() { m.change(func() { delete(m.pods, uid) }) })
+			time.AfterFunc(cmp.Or(m.stopTime, time.Second), func() { m.change(func() { delete(m.pods, uid) }) })
 		}
 	}
 	for _, given := range report.Pods {
@@ -281,7 +284,9 @@ func (m *machine) AllSnapshots() (all []*podstate.Snapshot) {
 		if pod.orphan {
 			snapshot.Orphan, copied.Spec.Volumes = true, nil
 		}
-		snapshot.Observed.Instances = []podstate.Instance{{Name: "c"}}
+		if !pod.forgotten {
+			snapshot.Observed.Instances = []podstate.Instance{{Name: "c"}}
+		}
 		if podstate.Terminal(pod.phase) {
 			snapshot.Stage = podstate.Stopped
 		} else if pod.stopping {

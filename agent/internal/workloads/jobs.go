@@ -184,7 +184,7 @@ func (p *plan) scaleJob(job *Job, spec *batchv1.JobSpec, active []podRecord) {
 func (p *plan) planCronJob() {
 	spec := p.Spec.CronJob
 	for i := range p.Jobs {
-		p.runJob(&p.Jobs[i], &spec.JobTemplate.Spec)
+		p.runJob(&p.Jobs[i], p.specOf(p.Jobs[i]))
 	}
 	if due := p.dueTime(); !due.IsZero() && !p.Stopped && !ptr.Deref(spec.Suspend, false) && p.makeRoomForJob() {
 		p.LastSchedule = due
@@ -200,7 +200,7 @@ func (p *plan) planCronJob() {
 			room = &failed
 		}
 		*room--
-		if *room < 0 || p.expired(job, &spec.JobTemplate.Spec) {
+		if *room < 0 || p.expired(job, p.specOf(job)) {
 			p.Jobs = slices.Delete(p.Jobs, i, i+1)
 			p.Past = slices.DeleteFunc(p.Past, func(pod PastPod) bool { return pod.Job == job.Name })
 		}
@@ -213,8 +213,20 @@ func (s *state) addJob(name string, now time.Time) string {
 	for n := 2; slices.ContainsFunc(s.Jobs, func(job Job) bool { return job.Name == unique }); n++ {
 		unique = fmt.Sprintf("%s-%d", name, n)
 	}
-	s.Jobs = append(s.Jobs, Job{Name: unique, Revision: s.latest().Hash, Created: now})
+	spec := s.Spec.CronJob.JobTemplate.Spec
+	spec.Template = v1.PodTemplateSpec{} // The revision has it.
+	s.Jobs = append(s.Jobs, Job{Name: unique, Revision: s.latest().Hash, Created: now, Spec: &spec})
 	return unique
+}
+
+// specOf returns the spec by which a CronJob's job runs.
+func (s *state) specOf(job Job) *batchv1.JobSpec {
+	current := &s.Spec.CronJob.JobTemplate.Spec
+	spec := *cmp.Or(job.Spec, current)  // A lost job has none.
+	if ptr.Deref(spec.Suspend, false) { // There is no Job object to edit, so the manifest resumes it.
+		spec.Suspend = current.Suspend
+	}
+	return &spec
 }
 
 // dueTime returns the latest scheduled time that has not had its job and is within the

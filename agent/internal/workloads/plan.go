@@ -297,18 +297,19 @@ func (p *plan) trackRollout() {
 	if p.Rollout == nil || strategy.replicas == 0 {
 		return
 	}
-	if available > p.Rollout.Available {
-		p.Rollout = &rollout{Available: available, At: p.now}
-	}
-	if len(updated) == 0 { // Nothing of the new version runs yet, so it has not failed.
-		return
-	}
-	began := slices.MaxFunc([]time.Time{p.Rollout.At, p.agentStarted, updated[0].Created}, time.Time.Compare)
-	if updated[0].Evictions > 0 { // Evictions are no progress.
-		began = slices.MaxFunc([]time.Time{p.Rollout.At, p.agentStarted}, time.Time.Compare)
+	if available > p.Rollout.Available || p.Rollout.Paused != p.paused() {
+		p.Rollout = &rollout{Available: max(available, p.Rollout.Available), At: p.now, Paused: p.paused()}
 	}
 	stuck := slices.IndexFunc(updated, func(pod podRecord) bool { return !p.available(pod) })
-	if stuck < 0 || !p.reached(began.Add(strategy.deadline)) {
+	if stuck < 0 || p.paused() {
+		return
+	}
+	began := slices.MaxFunc([]time.Time{p.Rollout.At, p.agentStarted}, time.Time.Compare)
+	// The pod may have waited long for an old one to stop. But evictions are no progress.
+	if pod := updated[stuck]; pod.Evictions == 0 && pod.Created.After(began) {
+		began = pod.Created
+	}
+	if !p.reached(began.Add(strategy.deadline)) {
 		return
 	}
 	failure := &Failure{Cause: "its pod has not started"}

@@ -87,6 +87,10 @@ func (p *plan) planReplicas() {
 		p.complete = true
 		return
 	}
+	if p.paused() && slices.ContainsFunc(p.wantedPods(), p.outdated) {
+		p.scalePaused(st)
+		return
+	}
 	current := filter(p.wantedPods(), func(pod podRecord) bool { return !p.outdated(pod) })
 	p.sortByDispensability(current)
 	p.retireAll(current[:max(len(current)-st.replicas, 0)])
@@ -104,14 +108,28 @@ func (p *plan) planReplicas() {
 		return
 	}
 	p.scaleDown(old, current, st)
-	total := len(p.wantedPods())
-	if st.maxSurge == 0 {
-		total = len(p.Pods) // The user has said that there is no room for one more.
-	}
-	for range min(st.replicas-len(current), st.replicas+st.maxSurge-total) {
+	for range min(st.replicas-len(current), p.room(st)) {
 		p.addPod(p.target().Hash, "", nil)
 	}
 	p.complete = len(filter(p.wantedPods(), p.outdated)) == 0 && len(filter(current, p.available)) == st.replicas
+}
+
+// room returns how many more pods the strategy allows.
+func (p *plan) room(st strategy) int {
+	if st.maxSurge == 0 {
+		return st.replicas - len(p.Pods) // The user has said that there is no room for one more, even while it stops.
+	}
+	return st.replicas + st.maxSurge - len(p.wantedPods())
+}
+
+// scalePaused follows replicas while an update is paused, and replaces no pod. Further pods are like the one that would be missed most.
+func (p *plan) scalePaused(st strategy) {
+	pods := p.wantedPods()
+	p.sortByDispensability(pods)
+	p.retireAll(pods[:max(len(pods)-st.replicas-st.maxSurge, 0)])
+	for range min(st.replicas-len(pods), p.room(st)) {
+		p.addPod(pods[len(pods)-1].Revision, "", nil)
+	}
 }
 
 // scaleDown retires as many old pods as the strategy allows.

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	batchv1 "k8s.io/api/batch/v1"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -73,6 +74,8 @@ type rollout struct {
 	// Available is the most pods of the new revision that have been available, and At is when that last grew.
 	Available int       `json:"available"`
 	At        time.Time `json:"at"`
+	// Paused means that the deadline starts again when the update goes on.
+	Paused bool `json:"paused,omitempty"`
 }
 
 // A podPhase is how far a pod is on its way out. It only moves forward.
@@ -131,6 +134,8 @@ type Job struct {
 	Reason string `json:"reason,omitempty"`
 	// CausePod is the pod that Cause speaks of.
 	CausePod types.UID `json:"causePod,omitempty"`
+	// Spec is that of a CronJob's job as it was made, without the pod template. Later edits do not reach it.
+	Spec *batchv1.JobSpec `json:"spec,omitempty"`
 	// Expired means that its time to live is over. It is remembered so that it does not run again.
 	Expired bool `json:"expired,omitempty"`
 }
@@ -165,6 +170,8 @@ func (s *state) target() *Revision {
 	return s.latest()
 }
 
+func (s *state) paused() bool { return s.Spec.Deployment != nil && s.Spec.Deployment.Paused }
+
 func (s *state) runsJobs() bool {
 	return s.Spec.Kind == manifest.Job || s.Spec.Kind == manifest.CronJob
 }
@@ -183,8 +190,7 @@ func (s *state) revise(now time.Time) {
 	}
 	next := Revision{Version: version, Number: 1, Hash: manifest.Hash(&version)[:10], Created: now}
 	if len(s.Revisions) > 0 {
-		paused := s.Spec.Deployment != nil && s.Spec.Deployment.Paused
-		if paused || s.latest().Hash == next.Hash {
+		if s.paused() || s.latest().Hash == next.Hash {
 			return
 		}
 		next.Number = s.latest().Number + 1

@@ -206,6 +206,8 @@ func (p *plan) describeRollout(status *Status, trouble string) {
 		status.set(Progressing, "keeps its old pods until revision %d can start: %s", latest.Number, p.waitingFor)
 	case p.complete && len(p.wantedPods()) == len(p.Pods):
 		status.set(Ready, "is ready, with %d of %d pods at revision %d", status.Updated, status.Desired, latest.Number)
+	case p.Rollout != nil && p.paused():
+		status.set(Progressing, "is paused in revision %d, with %d of %d pods updated%s", latest.Number, status.Updated, status.Desired, trouble)
 	case p.Rollout != nil || p.complete:
 		status.set(Progressing, "is rolling out revision %d, with %d of %d pods updated%s", latest.Number, status.Updated, status.Desired, trouble)
 	default:
@@ -305,13 +307,12 @@ func (l *loop) statusOfPod(bare barePod, snapshot *podstate.Snapshot) Status {
 	default:
 		status.Phase = Progressing
 		_, status.Message, _ = strings.Cut(why.Pod(snapshot, "", time.Now()).Summary, " ")
-		finished := ended(snapshot) && ptr.Deref(snapshot.Checkpoint.Termination, podstate.Termination{}).Cause != podstate.Deleted
 		if ready {
 			status.Phase = Ready
 			status.Ready = 1
-		} else if finished && snapshot.Pod.Status.Phase == v1.PodSucceeded {
+		} else if finished(snapshot) && snapshot.Pod.Status.Phase == v1.PodSucceeded {
 			status.Phase = Complete
-		} else if finished {
+		} else if finished(snapshot) {
 			status.Phase = Failed
 		}
 	}

@@ -73,6 +73,53 @@ func TestAVersionThatMissesItsDeadlineIsUndoneForGood(t *testing.T) {
 	})
 }
 
+func TestTheTimeThatAnOldPodTakesToStopDoesNotCountAgainstTheNewOne(t *testing.T) {
+	for kind, spec := range map[string]string{"StatefulSet": "replicas: 2,", "Deployment": "replicas: 2, strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}},"} {
+		inFakeTime(t, func(m *machine) {
+			m.apply(replicated(kind, "one", spec, ""))
+			m.wait(time.Minute)
+			m.change(func() { m.stopTime = defaultProgressDeadline + time.Minute })
+			m.apply(replicated(kind, "two", spec, ""))
+			m.wait(time.Hour)
+			m.expectPhase(Ready, "at revision 2")
+		})
+	}
+}
+
+func TestAPausedUpdateReplacesNoPodAndMissesNoDeadline(t *testing.T) {
+	inFakeTime(t, func(m *machine) {
+		deploy := func(image, spec string) {
+			m.takeEvents()
+			m.apply(replicated("Deployment", image, "progressDeadlineSeconds: 30,"+spec, ""))
+		}
+		deploy("one", "replicas: 2,")
+		m.wait(time.Minute)
+		deploy("two", "replicas: 2,")
+		deploy("two", "replicas: 2, paused: true,")
+		m.wait(time.Hour)
+		m.expect()
+		m.expectPhase(Progressing, "is paused in revision 2, with 1 of 2 pods updated")
+
+		deploy("two", "replicas: 4, paused: true,")
+		m.wait(time.Minute)
+		m.expect("0s start one")
+		deploy("two", "replicas: 2, paused: true,")
+		m.wait(time.Minute)
+		m.expect("0s stop two")
+		deploy("two", "replicas: 2,")
+		m.wait(time.Minute)
+		m.expectPhase(Ready, "at revision 2")
+
+		deploy("broken", "replicas: 2,")
+		deploy("broken", "replicas: 2, paused: true,")
+		m.wait(time.Hour)
+		m.expect()
+		deploy("broken", "replicas: 2,")
+		m.wait(time.Hour)
+		m.expect("30s stop broken")
+	})
+}
+
 func TestAVersionThatMayHaveChangedAClaimIsNotUndone(t *testing.T) {
 	inFakeTime(t, func(m *machine) {
 		const spec = "progressDeadlineSeconds: 30, strategy: {type: Recreate},"
@@ -361,6 +408,29 @@ func TestACronJobMakesUpForOneMissedStartWithinItsDeadline(t *testing.T) {
 			m.start()
 			m.wait(time.Minute)
 			m.expect(want...)
+		})
+	}
+}
+
+func TestAnEditOfACronJobReachesOnlyLaterJobs(t *testing.T) {
+	for _, tc := range []struct {
+		before, after string
+		want          []string
+	}{
+		{"", "activeDeadlineSeconds: 5,", []string{"60s start forever", "120s start forever", "125s stop forever"}},
+		{"", "suspend: true,", []string{"60s start forever"}},
+		{"suspend: true,", "", []string{"90s start forever", "120s start forever"}}, // Nothing else could resume it.
+	} {
+		inFakeTime(t, func(m *machine) {
+			with := func(fields string) string {
+				return strings.Replace(cronJob("forever", `schedule: "* * * * *",`), jobSpec("forever", ""), jobSpec("forever", fields), 1)
+			}
+			m.apply(with(tc.before))
+			m.wait(90 * time.Second)
+			m.restartAgent()
+			m.apply(with(tc.after))
+			m.wait(time.Minute)
+			m.expect(tc.want...)
 		})
 	}
 }
