@@ -158,19 +158,29 @@ func (p *parser) list(node document.Node, impliedKind string) error {
 }
 
 // otherKind skips an object that is not for a node, such as the Service in an
-// exported file. It refuses one that looks like a mistyped Pod, ConfigMap or
-// Secret, since skipping that would remove it.
+// exported file. It refuses one that looks like a mistyped object of a kind that
+// runs, since skipping that would remove it.
 func (p *parser) otherKind(node document.Node, version, kind string) error {
 	at, _ := node.Find("kind")
 	problem := at.Errorf("kind: %q of apiVersion %q cannot run on a node; use apiVersion v1 with Pod, PodList, List, ConfigMap or Secret", kind, version)
 	if p.use == Standalone {
 		problem = at.Errorf("kind: %q of apiVersion %q cannot run on a node; use Pod, Deployment, StatefulSet, DaemonSet, Job, CronJob, Service, PersistentVolumeClaim, ConfigMap, Secret or List", kind, version)
+		if want := apiVersionOf(kind); want != "" {
+			problem = at.Errorf("kind: %s of apiVersion %q cannot run on a node; write apiVersion: %s, or remove it", kind, version, want)
+		}
 		if _, has := node.Find("services"); has && kind == "" {
 			problem = node.Errorf("this is a Compose file; write a Deployment and a Service for each of its services (see docs/guides/from-compose.md)")
 		}
 	}
 	mistyped := slices.ContainsFunc([]string{"Pod", "PodList", "List", "ConfigMap", "Secret"}, func(known string) bool { return strings.EqualFold(kind, known) })
-	for _, path := range []string{"spec.containers", "items", "data", "stringData", "binaryData"} {
+	telling := []string{"spec.containers", "items", "data", "stringData", "binaryData"}
+	if p.use == Standalone && !p.accepted {
+		telling = append(telling, "spec.template.spec.containers", "spec.jobTemplate")
+		if !strings.Contains(version, "/") { // Custom resources have these fields too.
+			telling = append(telling, "spec.ports", "spec.accessModes")
+		}
+	}
+	for _, path := range telling {
 		_, has := node.Find(path)
 		mistyped = mistyped || has
 	}

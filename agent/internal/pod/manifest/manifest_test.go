@@ -145,6 +145,27 @@ func TestWhatWouldBeSkippedIsAnErrorWithNoClusterAndAWarningInOne(t *testing.T) 
 	}
 }
 
+func TestAMistypedWorkloadIsAnErrorSinceSkippingItWouldStopIt(t *testing.T) {
+	const template = "spec: {template: {spec: {containers: []}}}"
+	for _, mistyped := range []string{
+		"apiVersion: apps/v1, kind: StatefullSet, " + template,
+		"apiVersion: apps/v1, Kind: StatefulSet, " + template,
+		"apiVersion: apps.v1, kind: StatefulSet, " + template,
+		"apiVersion: apps.k8s.io/v1, kind: Deployment, " + template,
+		"apiVersion: batch/v1, kind: CronJobs, spec: {jobTemplate: {}}",
+		"apiVersion: v1, kind: Servise, spec: {ports: []}",
+		"apiVersion: v1, kind: PVC, spec: {accessModes: []}",
+	} {
+		data := []byte(plain + "---\n{" + mistyped + "}")
+		if _, err := Parse("p.yaml", data, Standalone); err == nil || !strings.HasPrefix(err.Error(), "p.yaml:10: kind: ") {
+			t.Errorf("%s gave %v", mistyped, err)
+		}
+		if parsed, err := ParseAccepted("p.yaml", data, Standalone); err != nil || len(parsed.Pods) != 1 {
+			t.Errorf("once accepted, %s gave %+v, %v", mistyped, parsed, err)
+		}
+	}
+}
+
 func TestAPodRunsBesideDocumentsThatCannot(t *testing.T) {
 	parsed, err := Parse("p.yaml", []byte(plain+"---\n{apiVersion: v1, kind: Endpoints}\n---\n{metadata: {}, spec: {}}"), Standalone)
 	if err != nil || len(parsed.Pods) != 1 || len(parsed.Warnings) != 2 || !strings.HasPrefix(parsed.Warnings[0], `p.yaml:10: kind: "Endpoints"`) {
