@@ -32,6 +32,8 @@ type Entry struct {
 	podstate.Checkpoint
 	// Rebooted is set by LoadAll if the entry was written in an earlier boot.
 	Rebooted bool `json:"-"`
+	// WasRevived is set by LoadAll if it has taken back the termination that the file still has.
+	WasRevived bool `json:"-"`
 }
 
 func (s Store) file(uid types.UID) record.File[Entry] {
@@ -77,7 +79,7 @@ func (s Store) LoadAll(logger klog.Logger) (map[types.UID]Entry, error) {
 		entry.Rebooted = !sameBoot
 		endedByNode := entry.Termination != nil && (entry.Termination.Cause == podstate.Disrupted || entry.Termination.Cause == podstate.Rejected)
 		if entry.Origin.Static() && endedByNode && (entry.FinalStatus != nil || entry.Rebooted) {
-			entry.Checkpoint = entry.Revived()
+			entry.Checkpoint, entry.WasRevived = entry.Revived(), true
 		}
 		all[types.UID(name)] = entry
 	}

@@ -41,7 +41,7 @@ type leftover struct {
 	admitted bool
 	// rebooted means that its checkpoint is from an earlier boot.
 	rebooted bool
-	// revived means that its checkpoint's termination has been taken back since it was loaded.
+	// revived means that its checkpoint's termination has been taken back, and the file still has it.
 	revived bool
 }
 
@@ -80,7 +80,7 @@ func (st *state) discoverCheckpoints() error {
 	for uid, stored := range entries {
 		st.leftovers[uid] = &leftover{
 			uid: uid, name: types.NamespacedName{Namespace: stored.Namespace, Name: stored.Name},
-			checkpoint: stored.Checkpoint, admitted: true, rebooted: stored.Rebooted,
+			checkpoint: stored.Checkpoint, admitted: true, rebooted: stored.Rebooted, revived: stored.WasRevived,
 		}
 	}
 	for _, uid := range st.Workers.Checkpoints.Damaged() {

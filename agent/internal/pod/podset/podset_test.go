@@ -9,6 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"deckhand/agent/internal/pod/checkpoint"
 	"deckhand/agent/internal/pod/source"
 	"deckhand/agent/internal/pod/worker"
 	"deckhand/agent/internal/podstate"
@@ -87,4 +88,19 @@ func TestLeftoversAreTheAdmittedPodsOfOneSource(t *testing.T) {
 			t.Errorf("got %+v, %v", got, err)
 		}
 	})
+}
+
+func TestTheCheckpointOfAPodThatARebootRevivesIsWrittenAgain(t *testing.T) {
+	store := checkpoint.Store{Dir: t.TempDir(), BootID: "earlier"}
+	for uid, cause := range map[types.UID]podstate.TerminationCause{"shut down": podstate.Disrupted, "finished": podstate.Finished} {
+		stored := podstate.Checkpoint{Origin: podstate.Origin{Source: podstate.FromFile}, Termination: &podstate.Termination{Cause: cause}}
+		if err := store.Save(uid, checkpoint.Entry{Checkpoint: stored}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	store.BootID = "this"
+	st := &state{Set: New(Options{Workers: &worker.Dependencies{Checkpoints: store}}), ctx: t.Context(), leftovers: map[types.UID]*leftover{}}
+	if err := st.discoverCheckpoints(); err != nil || !st.leftovers["shut down"].revived || st.leftovers["finished"].revived {
+		t.Errorf("got %+v and %+v, %v", st.leftovers["shut down"], st.leftovers["finished"], err)
+	}
 }

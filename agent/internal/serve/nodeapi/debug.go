@@ -20,6 +20,9 @@ const plainText = "text/plain; charset=utf-8"
 
 func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
 	shown := s.options.Config.KubeletConfiguration
+	if strings.ContainsAny(shown.StaticPodURL, "@?") { // A login or a query may be a credential.
+		shown.StaticPodURL = "<masked>"
+	}
 	shown.StaticPodURLHeader = map[string][]string{}
 	for name := range s.options.Config.StaticPodURLHeader {
 		shown.StaticPodURLHeader[name] = []string{"<masked>"} // They are usually credentials.

@@ -303,7 +303,7 @@ func TestReviewsAreCachedForTheirTTLAndFailClosed(t *testing.T) {
 }
 
 func TestReplies(t *testing.T) {
-	r := newRig(t, "staticPodURLHeader: {Authorization: [secret]}")
+	r := newRig(t, "staticPodURL: https://me:secret@pods.test/\nstaticPodURLHeader: {Authorization: [secret]}")
 	for _, tc := range []struct {
 		request string
 		status  int
@@ -311,7 +311,7 @@ func TestReplies(t *testing.T) {
 	}{
 		{"GET /pods", 200, `{"kind":"PodList","apiVersion":"v1","metadata":{},"items":[{"metadata":{"name":"p"`},
 		{"GET /runningpods/", 200, `"items":[{"metadata":{"name":"p","uid":"uid"},"spec":{"containers":[{"name":"c"`},
-		{"GET /configz", 200, `"staticPodURLHeader":{"Authorization":["\u003cmasked\u003e"]}`},
+		{"GET /configz", 200, `"staticPodURL":"\u003cmasked\u003e","staticPodURLHeader":{"Authorization":["\u003cmasked\u003e"]}`},
 		{"POST /run/ns/p/mirror/c?cmd=echo+a", 200, "echo|a"},
 		{"POST /run/ns/p/waits?cmd=true", 500, "not running"},
 		{"POST /run/ns/p/ended?cmd=true", 500, "not running"},
