@@ -184,7 +184,13 @@ func (p *plan) scaleJob(job *Job, spec *batchv1.JobSpec, active []podRecord) {
 func (p *plan) planCronJob() {
 	spec := p.Spec.CronJob
 	for i := range p.Jobs {
-		p.runJob(&p.Jobs[i], p.specOf(p.Jobs[i]))
+		job := &p.Jobs[i]
+		// There is no Job object to edit, so the manifest resumes one that was made suspended.
+		if job.Spec != nil && ptr.Deref(job.Spec.Suspend, false) && !ptr.Deref(spec.JobTemplate.Spec.Suspend, false) {
+			job.Spec = new(*job.Spec)
+			job.Spec.Suspend = nil
+		}
+		p.runJob(job, p.specOf(*job))
 	}
 	if due := p.dueTime(); !due.IsZero() && !p.Stopped && !ptr.Deref(spec.Suspend, false) && p.makeRoomForJob() {
 		p.LastSchedule = due
@@ -221,12 +227,7 @@ func (s *state) addJob(name string, now time.Time) string {
 
 // specOf returns the spec by which a CronJob's job runs.
 func (s *state) specOf(job Job) *batchv1.JobSpec {
-	current := &s.Spec.CronJob.JobTemplate.Spec
-	spec := *cmp.Or(job.Spec, current)  // A lost job has none.
-	if ptr.Deref(spec.Suspend, false) { // There is no Job object to edit, so the manifest resumes it.
-		spec.Suspend = current.Suspend
-	}
-	return &spec
+	return cmp.Or(job.Spec, &s.Spec.CronJob.JobTemplate.Spec) // A lost job has none.
 }
 
 // dueTime returns the latest scheduled time that has not had its job and is within the

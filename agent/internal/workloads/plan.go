@@ -297,19 +297,14 @@ func (p *plan) trackRollout() {
 	if p.Rollout == nil || strategy.replicas == 0 {
 		return
 	}
-	if available > p.Rollout.Available || p.Rollout.Paused != p.paused() {
-		p.Rollout = &rollout{Available: max(available, p.Rollout.Available), At: p.now, Paused: p.paused()}
-	}
 	stuck := slices.IndexFunc(updated, func(pod podRecord) bool { return !p.available(pod) })
-	if stuck < 0 || p.paused() {
-		return
+	// A wait for an image, for an old pod to stop or for the user is not the new version's fault.
+	waiting := stuck < 0 || p.paused()
+	if available > p.Rollout.Available || waiting != p.Rollout.Waiting {
+		p.Rollout = &rollout{Available: max(available, p.Rollout.Available), At: p.now, Waiting: waiting}
 	}
 	began := slices.MaxFunc([]time.Time{p.Rollout.At, p.agentStarted}, time.Time.Compare)
-	// The pod may have waited long for an old one to stop. But evictions are no progress.
-	if pod := updated[stuck]; pod.Evictions == 0 && pod.Created.After(began) {
-		began = pod.Created
-	}
-	if !p.reached(began.Add(strategy.deadline)) {
+	if waiting || !p.reached(began.Add(strategy.deadline)) {
 		return
 	}
 	failure := &Failure{Cause: "its pod has not started"}

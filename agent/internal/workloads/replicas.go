@@ -87,7 +87,8 @@ func (p *plan) planReplicas() {
 		p.complete = true
 		return
 	}
-	if p.paused() && slices.ContainsFunc(p.wantedPods(), p.outdated) {
+	unstarted := p.Good != "" && !p.target().HadPods && !p.dataChangedSinceGood()
+	if p.paused() && (unstarted || slices.ContainsFunc(p.wantedPods(), p.outdated)) {
 		p.scalePaused(st)
 		return
 	}
@@ -126,9 +127,20 @@ func (p *plan) room(st strategy) int {
 func (p *plan) scalePaused(st strategy) {
 	pods := p.wantedPods()
 	p.sortByDispensability(pods)
-	p.retireAll(pods[:max(len(pods)-st.replicas-st.maxSurge, 0)])
-	for range min(st.replicas-len(pods), p.room(st)) {
-		p.addPod(pods[len(pods)-1].Revision, "", nil)
+	kept := pods[max(len(pods)-st.replicas-st.maxSurge, 0):]
+	revision := p.Good
+	if len(kept) > 0 {
+		revision = kept[len(kept)-1].Revision
+	}
+	if !slices.ContainsFunc(kept, func(pod podRecord) bool { return pod.Revision != revision }) { // One version needs no surge.
+		kept = kept[max(len(kept)-st.replicas, 0):]
+	}
+	p.retireAll(pods[:len(pods)-len(kept)])
+	if slices.ContainsFunc(p.Pods, func(pod podRecord) bool { return pod.Phase != wanted && (st.recreate || p.conflicts(pod)) }) {
+		return
+	}
+	for range min(st.replicas-len(kept), p.room(st)) {
+		p.addPod(revision, "", nil)
 	}
 }
 

@@ -71,11 +71,12 @@ type Failure struct {
 
 // A rollout is the progress of an update.
 type rollout struct {
-	// Available is the most pods of the new revision that have been available, and At is when that last grew.
-	Available int       `json:"available"`
-	At        time.Time `json:"at"`
-	// Paused means that the deadline starts again when the update goes on.
-	Paused bool `json:"paused,omitempty"`
+	// Available is the most pods of the new revision that have been available.
+	Available int `json:"available"`
+	// Waiting means that no deadline runs: the update is paused, or all its new pods are available.
+	Waiting bool `json:"waiting,omitempty"`
+	// At is when either last changed.
+	At time.Time `json:"at"`
 }
 
 // A podPhase is how far a pod is on its way out. It only moves forward.

@@ -80,6 +80,13 @@ func TestTheTimeThatAnOldPodTakesToStopDoesNotCountAgainstTheNewOne(t *testing.T
 			m.wait(time.Minute)
 			m.change(func() { m.stopTime = defaultProgressDeadline + time.Minute })
 			m.apply(replicated(kind, "two", spec, ""))
+			m.wait(2*m.stopTime - 30*time.Second)
+			m.change(func() { // The first new pod is unready for a moment.
+				for _, pod := range m.pods {
+					pod.readyAt = time.Time{}
+					m.runLocked(pod)
+				}
+			})
 			m.wait(time.Hour)
 			m.expectPhase(Ready, "at revision 2")
 		})
@@ -105,7 +112,7 @@ func TestAPausedUpdateReplacesNoPodAndMissesNoDeadline(t *testing.T) {
 		m.expect("0s start one")
 		deploy("two", "replicas: 2, paused: true,")
 		m.wait(time.Minute)
-		m.expect("0s stop two")
+		m.expect("0s stop one", "0s stop two")
 		deploy("two", "replicas: 2,")
 		m.wait(time.Minute)
 		m.expectPhase(Ready, "at revision 2")
@@ -117,6 +124,19 @@ func TestAPausedUpdateReplacesNoPodAndMissesNoDeadline(t *testing.T) {
 		deploy("broken", "replicas: 2,")
 		m.wait(time.Hour)
 		m.expect("30s stop broken")
+	})
+}
+
+func TestAPauseWhileTheOldPodStopsStartsNoNewVersion(t *testing.T) {
+	inFakeTime(t, func(m *machine) {
+		const spec = "strategy: {type: Recreate},"
+		m.apply(replicated("Deployment", "one", spec, ""))
+		m.wait(time.Minute)
+		m.takeEvents()
+		m.apply(replicated("Deployment", "two", spec, ""))
+		m.apply(replicated("Deployment", "two", spec+"paused: true,", ""))
+		m.wait(time.Hour)
+		m.expect("0s stop one", "1s start one")
 	})
 }
 
@@ -418,7 +438,7 @@ func TestAnEditOfACronJobReachesOnlyLaterJobs(t *testing.T) {
 		want          []string
 	}{
 		{"", "activeDeadlineSeconds: 5,", []string{"60s start forever", "120s start forever", "125s stop forever"}},
-		{"", "suspend: true,", []string{"60s start forever"}},
+		{"", "suspend: true,", []string{"60s start forever", "150s start forever"}},
 		{"suspend: true,", "", []string{"90s start forever", "120s start forever"}}, // Nothing else could resume it.
 	} {
 		inFakeTime(t, func(m *machine) {
@@ -430,6 +450,7 @@ func TestAnEditOfACronJobReachesOnlyLaterJobs(t *testing.T) {
 			m.restartAgent()
 			m.apply(with(tc.after))
 			m.wait(time.Minute)
+			m.apply(with(tc.before))
 			m.expect(tc.want...)
 		})
 	}

@@ -32,8 +32,8 @@ func (p *Proxy) rangeOnLoopback() (netlink.Link, *netlink.Addr, *netlink.Route) 
 		&netlink.Route{LinkIndex: loopbackIndex, Dst: ipNet(p.Range), Src: dns.AsSlice(), Scope: netlink.SCOPE_LINK}
 }
 
-// CheckRange refuses a range that would hide part of one of the machine's networks.
-func CheckRange(services netip.Prefix) error {
+// checkRange refuses a range that would hide part of one of the machine's networks.
+func checkRange(services netip.Prefix) error {
 	addresses, err := MachineNetworks()
 	if err != nil {
 		return err
@@ -47,7 +47,7 @@ func CheckRange(services netip.Prefix) error {
 }
 
 func (p *Proxy) addRange() error {
-	if err := CheckRange(p.Range); err != nil {
+	if err := checkRange(p.Range); err != nil {
 		return err
 	}
 	loopback, address, route := p.rangeOnLoopback()

@@ -20,7 +20,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"slices"
 	"strings"
 	"time"
@@ -85,10 +84,9 @@ func DNSAddress(services netip.Prefix) netip.Addr {
 	return netip.AddrFrom4(address)
 }
 
-// Installed reports whether the machine has the program nft, without which nothing is served.
-func Installed() bool {
-	_, err := exec.LookPath("nft")
-	return err == nil
+// CanServe reports whether the range is free and the kernel would take a table. It runs nft, but changes nothing.
+func CanServe(services netip.Prefix) bool {
+	return checkRange(services) == nil && (&Proxy{Range: services}).connect() == nil
 }
 
 // name is that of the table. It holds the range, since an installed agent and

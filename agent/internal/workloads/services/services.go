@@ -227,12 +227,15 @@ func (m *Manager) PodsChanged() { m.changed.Fire() }
 // as long as the pod does.
 func (m *Manager) AssignResolver(uid types.UID) (server, domain string) {
 	m.mu.Lock()
-	defer m.mu.Unlock()
-	if !m.options.ServeDNS || !m.wantedLocked() || !proxy.Installed() {
+	wanted, state := m.options.ServeDNS && m.wantedLocked(), m.dns
+	m.mu.Unlock()
+	// The machine's servers at least know the names outside.
+	if !wanted || state == dnsDown || state == dnsUntried && !proxy.CanServe(m.options.Range) {
 		return "", ""
 	}
-	// The machine's servers at least know the names outside.
-	if m.dns == dnsDown || m.dns == dnsUntried && proxy.CheckRange(m.options.Range) != nil {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.wantedLocked() { // The last Service has gone meanwhile.
 		return "", ""
 	}
 	m.clients[uid] = true
