@@ -20,6 +20,7 @@ const plainText = "text/plain; charset=utf-8"
 
 func (s *Server) configz(w http.ResponseWriter, _ *http.Request) error {
 	shown := s.options.Config.KubeletConfiguration
+	shown.SetGroupVersionKind(kubeletv1beta1.SchemeGroupVersion.WithKind("KubeletConfiguration"))
 	if strings.ContainsAny(shown.StaticPodURL, "@?") { // A login or a query may be a credential.
 		shown.StaticPodURL = "<masked>"
 	}

@@ -311,6 +311,7 @@ func TestReplies(t *testing.T) {
 	}{
 		{"GET /pods", 200, `{"kind":"PodList","apiVersion":"v1","metadata":{},"items":[{"metadata":{"name":"p"`},
 		{"GET /runningpods/", 200, `"items":[{"metadata":{"name":"p","uid":"uid"},"spec":{"containers":[{"name":"c"`},
+		{"GET /configz", 200, `{"kubeletconfig":{"kind":"KubeletConfiguration","apiVersion":"kubelet.config.k8s.io/v1beta1",`},
 		{"GET /configz", 200, `"staticPodURL":"\u003cmasked\u003e","staticPodURLHeader":{"Authorization":["\u003cmasked\u003e"]}`},
 		{"POST /run/ns/p/mirror/c?cmd=echo+a", 200, "echo|a"},
 		{"POST /run/ns/p/waits?cmd=true", 500, "not running"},
