@@ -132,7 +132,7 @@ test-vm: shipped bin/tools/nfpm
 test-hosts: export GUEST ?= bin/vm/hosts-guest
 test-hosts: export PACKAGES = sudo,apparmor,secilc,nfs-kernel-server
 test-hosts: shipped
-	test/vm/run $(or $(JOB),apparmor selinux nfs $(addprefix nodesuite-,cpus topology memory devices cgroups resize))
+	test/vm/run $(or $(JOB),apparmor selinux nfs $(addprefix nodesuite-,cpus topology memory devices cgroups serial resize))
 
 RELEASED ?= $(shell sed -n 's/^Released commit: `\(.*\)`$$/\1/p' DEVELOPERS.md)
 test-upgrade: all

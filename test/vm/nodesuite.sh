@@ -29,6 +29,6 @@ common=(--host=https://10.0.2.2:6443 --bearer-token=guest --node-name=node1 --re
 ./e2e_node.test "${common[@]}" --run-kubelet-mode --server-start-timeout=10m --kubelet-flags=--node-ip=10.0.2.15 \
 	--kubelet-config-file=/share/testdata/nodesuite/config.yaml &
 until curl -fs 127.0.0.1:10248/healthz; do kill -0 $! && sleep 3 || exit 1; done
-./e2e_node.test "${common[@]}" "${flags[@]}" --start-services=false --prepull-images=false --dns-domain=cluster.local \
-	--container-runtime-process-name=/usr/local/bin/containerd --container-runtime-pid-file= \
-	--ginkgo.v --ginkgo.no-color --ginkgo.silence-skips --ginkgo.fail-on-empty
+./ginkgo "${flags[@]}" -v --no-color --silence-skips --fail-on-empty ./e2e_node.test -- "${common[@]}" \
+	--start-services=false --prepull-images=false --dns-domain=cluster.local \
+	--container-runtime-process-name=/usr/local/bin/containerd --container-runtime-pid-file=
