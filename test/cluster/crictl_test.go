@@ -27,7 +27,7 @@ func crictlView(t *testing.T, machine *lab.Lab) (view []string) {
 	}
 	list := func(args ...string) item {
 		var all struct{ Items, Containers []item }
-		text := machine.Do(append([]string{"crictl", "--runtime-endpoint=" + lab.RuntimeEndpoint, "--timeout=1m"}, append(args, "--output=json")...)...)
+		text := machine.Do(lab.Crictl(append(args, "--output=json")...)...)
 		if err := json.Unmarshal([]byte(text), &all); err != nil || len(all.Items)+len(all.Containers) != 1 {
 			t.Fatalf("crictl %s: want one entry, got %v:\n%s", args, err, text)
 		}

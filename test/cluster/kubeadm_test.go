@@ -32,14 +32,7 @@ scheduler:
 ---
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-cgroupDriver: cgroupfs
-failCgroupV1: false
-failSwapOn: false
-resolvConf: /etc/resolv.conf
-volumePluginDir: /run/flex
-imageGCHighThresholdPercent: 100
-evictionHard: {memory.available: 10Mi, nodefs.available: 10Mi}
-`
+` + lab.HostSettings
 
 // A distribution is a folder with the programs of one release of Kubernetes, and the version under which they are installed.
 type distribution struct{ folder, version string }
@@ -60,7 +53,10 @@ func (d distribution) importImages(machine *lab.Lab) {
 		case "etcd":
 			machine.ImportProgram(image, machine.Do("sh", "-c", "command -v etcd"))
 		default:
-			machine.ImportProgram(image, filepath.Join(d.folder, name))
+			// Without $FROM both versions have one program. The version at its end keeps their images apart.
+			machine.Do("sh", "-c", `{ cat "$0"; echo "$1"; } >"$2"`, filepath.Join(d.folder, name), d.version, "/run/"+name)
+			machine.ImportProgram(image, "/run/"+name)
+			machine.Do("rm", "/run/"+name)
 		}
 	}
 }
@@ -117,10 +113,9 @@ func TestKubeadmMakesAndUpgradesACluster(t *testing.T) {
 			awaitRelease(l, name, to.release())
 		}
 
-		// The status may name either tag, since without $FROM both belong to one image.
 		for _, component := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
 			l.Until(component+" of "+to.version+" to be ready", func() bool {
-				state, _ := l.Try("kubectl", "get", "--namespace=kube-system", "pod", component+"-first", "--output=jsonpath={.spec.containers[0].image} {.status.containerStatuses[0].ready}")
+				state, _ := l.Try("kubectl", "get", "--namespace=kube-system", "pod", component+"-first", "--output=jsonpath={.status.containerStatuses[0]['image','ready']}")
 				return strings.HasSuffix(state, ":"+to.version+" true")
 			})
 		}

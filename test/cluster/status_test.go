@@ -16,10 +16,9 @@ func TestAPodTurnsUnreadyWhileItsFinishedInitContainerRunsAnew(t *testing.T) {
 		l.Apply(boundPod("job", "", fmt.Sprintf(`restartPolicy: OnFailure, volumes: [{name: data, emptyDir: {}}],
   initContainers: [{name: init, image: %q, command: [sh, -c, %q], volumeMounts: [{name: data, mountPath: /data}]}]`, lab.Image, script)))
 		l.Ready("job")
-		crictl := []string{"crictl", "--config=/dev/null", "--runtime-endpoint=" + lab.RuntimeEndpoint}
-		sandbox := l.Do(append(crictl, "pods", "--quiet")...)
+		sandbox := l.Do(lab.Crictl("pods", "--quiet")...)
 		// The agent stops a dying sandbox too, and of two calls that remove its network at once, one can fail.
-		l.UntilSucceeds(append(crictl, "stopp", sandbox)...)
+		l.UntilSucceeds(lab.Crictl("stopp", sandbox)...)
 		l.UntilSucceeds("sh", "-c", "grep -rq again /var/log/pods")
 		l.Kubectl("patch", "pod", "job", "--patch={\"spec\": {\"activeDeadlineSeconds\": 10000}}")
 		l.Until("a status of the edited pod", func() bool {

@@ -16,6 +16,16 @@ const (
 	adminConfig = credentials + "/super-admin.conf"
 )
 
+// HostSettings are the lines of a KubeletConfiguration that suit a throw-away host: it has no systemd, and shares its disk and memory.
+const HostSettings = `cgroupDriver: cgroupfs
+failCgroupV1: false
+failSwapOn: false
+resolvConf: /etc/resolv.conf
+volumePluginDir: /run/flex
+imageGCHighThresholdPercent: 100
+evictionHard: {memory.available: 10Mi, nodefs.available: 10Mi}
+`
+
 // AuditLog has the API server's record of nodes' requests, as lines of JSON.
 const AuditLog = "/var/log/audit.log"
 
@@ -38,14 +48,7 @@ kubernetesVersion: %s
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
-cgroupDriver: cgroupfs
-failCgroupV1: false
-failSwapOn: false
-resolvConf: /etc/resolv.conf
-volumePluginDir: /run/flex
-imageGCHighThresholdPercent: 100
-evictionHard: {memory.available: 10Mi, nodefs.available: 10Mi}
-`, NodeIP, NodeName, RuntimeEndpoint, pki, l.Do("kubeadm", "version", "--output=short")))
+`+HostSettings, NodeIP, NodeName, RuntimeEndpoint, pki, l.Do("kubeadm", "version", "--output=short")))
 	l.Do("kubeadm", "init", "phase", "certs", "all", "--config=/run/kubeadm.yaml")
 	l.Do("kubeadm", "init", "phase", "kubeconfig", "all", "--config=/run/kubeadm.yaml", "--kubeconfig-dir="+credentials)
 

@@ -45,7 +45,7 @@ type Options struct {
 	// Joinable, with Cluster, runs no agent on the lab's own host. It adds a
 	// scheduler, and all that [Lab.Join] needs.
 	Joinable bool
-	// Bare runs nothing on the lab's own host: the test brings up its cluster on further machines.
+	// Bare runs nothing on the lab's own host: the test calls [Lab.StartRuntime], or brings up further machines.
 	Bare bool
 	// FakeRuntime runs test/fakeruntime in containerd's place: pods have no processes.
 	FakeRuntime bool
@@ -110,13 +110,10 @@ func Run(t testing.TB, options Options, body func(*Lab)) {
 		body(l)
 		return
 	}
-	switch {
-	case options.FakeRuntime:
+	if options.FakeRuntime {
 		l.Containerd = l.Spawn("fakeruntime", strings.TrimPrefix(RuntimeEndpoint, "unix://"))
-	case options.BundledRuntime:
-		l.startBundledRuntime(append([]string{"--subnet=10.98.0.0/16"}, options.RuntimeFlags...)...)
-	default:
-		l.startContainerd("10.98.0.0/16")
+	} else {
+		l.StartRuntime()
 	}
 	if options.Cluster {
 		l.startControlPlane(options.APIFlags)

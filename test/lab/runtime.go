@@ -58,6 +58,21 @@ func (l *Lab) requireSeccomp() {
 	}
 }
 
+// StartRuntime starts the runtime that the options name on the lab's own host.
+func (l *Lab) StartRuntime() {
+	const podSubnet = "10.98.0.0/16"
+	if l.bundled {
+		l.startBundledRuntime(append([]string{"--subnet=" + podSubnet}, l.runtimeFlags...)...)
+	} else {
+		l.startContainerd(podSubnet)
+	}
+}
+
+// Crictl returns the command line that runs crictl on a machine's runtime.
+func Crictl(args ...string) []string {
+	return append([]string{"crictl", "--config=/dev/null", "--runtime-endpoint=" + RuntimeEndpoint, "--timeout=1m"}, args...)
+}
+
 func (l *Lab) startContainerd(podSubnet string) {
 	l.Write("/run/cni/lab.conflist", fmt.Sprintf(network, podSubnet))
 	config, plugins := containerdConfig, checkout()+"/bin/cni"
