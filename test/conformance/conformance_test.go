@@ -1,14 +1,13 @@
 //go:build conformance
 
-// Package conformance runs Kubernetes' own end-to-end suite, unchanged, on a cluster of two nodes,
-// and cri-tools' suite on the bundled runtime.
+// Package conformance runs Kubernetes' own suites, unchanged: the end-to-end one on a cluster of two nodes,
+// and the node suite on one. It also runs cri-tools' suite on the bundled runtime.
 // docs/developers/testing.md lists the environment variables that steer it.
 package conformance
 
 import (
 	"cmp"
 	"fmt"
-	"net/http"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -29,21 +28,6 @@ const (
 	layersVariable = "DECKHAND_CONFORMANCE_LAYERS"
 )
 
-// dnsService leads to a CoreDNS on the lab's own host, from the address that kubeadm gives to nodes.
-const dnsService = `
-apiVersion: v1
-kind: Service
-metadata: {name: kube-dns, namespace: kube-system}
-spec: {clusterIP: 10.96.0.10, ports: [{name: dns, port: 53, protocol: UDP}, {name: dns-tcp, port: 53}]}
----
-apiVersion: discovery.k8s.io/v1
-kind: EndpointSlice
-metadata: {name: kube-dns, namespace: kube-system, labels: {kubernetes.io/service-name: kube-dns}}
-addressType: IPv4
-endpoints: [{addresses: [` + lab.NodeIP + `]}]
-ports: [{name: dns, port: 53, protocol: UDP}, {name: dns-tcp, port: 53}]
-`
-
 func TestKubernetesOwnSuite(t *testing.T) {
 	run := readSettings(t)
 	outside := os.Getenv(relayVariable)+os.Getenv(layersVariable) == ""
@@ -55,23 +39,14 @@ func TestKubernetesOwnSuite(t *testing.T) {
 		chooseImages(t, run.release)
 		t.Logf("To watch the tests, follow %s/suite.log.", run.out)
 	}
-	// The API server's host has no kube-proxy, so it calls webhooks at their pods' addresses.
-	flags := []string{"--enable-aggregator-routing", "--requestheader-allowed-names=front-proxy-client", "--requestheader-extra-headers-prefix=X-Remote-Extra-"}
 	handler, err := filepath.Abs("test-handler.toml")
 	check(t, err)
-	options := lab.Options{Cluster: true, Joinable: true, BundledRuntime: true, APIFlags: flags, RuntimeFlags: []string{"--overrides=" + handler}}
-	lab.Run(t, options, func(l *lab.Lab) {
-		defer l.Do("sh", "-c", `cat /var/log/kube-apiserver.*.log >"$0/apiserver.log"; tail -n +1 /var/log/deckhand-containerd.*.log >"$0/runtimes.log"`, run.out)
-		registry, realImages := nodesRegistry(t, l)
-		serve(t, "tcp", mirror, registry)
-		startDNS(l)
-		usePackagedPrograms(t)
-		for _, name := range []string{"node1", "node2"} {
-			addNode(t, l, name, run)
-		}
-		l.UntilSucceeds("kubectl", "wait", "--for=condition=Ready", "nodes", "--all")
-		runSuite(t, l, run, realImages)
-	})
+	options := lab.Options{BundledRuntime: true, RuntimeFlags: []string{"--overrides=" + handler}}
+	if run.suite == nodeSuite {
+		runOnOneNode(t, options, run)
+	} else {
+		runOnCluster(t, options, run)
+	}
 	if outside {
 		judge(t, run.out)
 	}
@@ -95,12 +70,18 @@ func chooseImages(t *testing.T, release string) {
 	t.Setenv(layersVariable, buildLayers(t, release))
 }
 
-// nodesRegistry serves what chooseImages has prepared.
-func nodesRegistry(t *testing.T, l *lab.Lab) (registry http.Handler, realImages bool) {
+// serveImages serves at the mirror what chooseImages has prepared.
+func serveImages(t *testing.T, l *lab.Lab, suite string) (realImages bool) {
 	if socket := os.Getenv(relayVariable); socket != "" {
-		return relayInside(socket), true
+		serve(t, "tcp", mirror, relayInside(socket))
+		return true
 	}
-	return standInRegistry(t, standInsFor(strings.Fields(l.Do("e2e.test", "--list-images"))), os.Getenv(layersVariable)), false
+	serve(t, "tcp", mirror, standInRegistry(t, standInsFor(strings.Fields(l.Do(suite, "--list-images"))), os.Getenv(layersVariable)))
+	return false
+}
+
+func pullFromMirror(node *lab.Lab) {
+	node.Write(lab.Registries+"/"+imageHost+"/hosts.toml", fmt.Sprintf("server = %q\n", "http://"+mirror))
 }
 
 // usePackagedPrograms makes the nodes run the agent, the runtime and its plugins from the tree that the packages hold.
@@ -110,25 +91,4 @@ func usePackagedPrograms(t *testing.T) {
 	_, err = os.Stat(stage + "/bin/deckhand")
 	check(t, err)
 	t.Setenv("PATH", stage+"/bin:"+stage+"/lib/deckhand:"+os.Getenv("PATH"))
-}
-
-func startDNS(l *lab.Lab) {
-	l.Write("/run/Corefile", ".:53 {\n kubernetes cluster.local in-addr.arpa {\n  kubeconfig "+os.Getenv("KUBECONFIG")+"\n  pods insecure\n }\n}\n")
-	l.Spawn("coredns", "-conf=/run/Corefile")
-	l.Apply(dnsService)
-}
-
-func addNode(t *testing.T, l *lab.Lab, name string, run settings) {
-	machine := l.Machine(name, run.agent)
-	machine.Write(lab.Registries+"/"+imageHost+"/hosts.toml", fmt.Sprintf("server = %q\n", "http://"+mirror))
-	log := filepath.Join(run.out, name+".log")
-	check(t, os.WriteFile(log, nil, 0o600))
-	machine.Do("ln", "-s", log, "/var/log/agent.log")
-	l.Join(machine)
-
-	machine.Write("/run/proxy.conf", l.Kubectl("config", "view", "--raw"))
-	// The zeros keep it from changing settings that belong to the whole kernel.
-	machine.Spawn("kube-proxy", "--kubeconfig=/run/proxy.conf", "--proxy-mode=nftables", "--conntrack-max-per-core=0", "--conntrack-min=0",
-		"--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0")
-	machine.UntilSucceeds("busybox", "wget", "-qO-", "http://127.0.0.1:10256/healthz")
 }

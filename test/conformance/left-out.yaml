@@ -20,3 +20,12 @@
   then: '.* (cpu( & mem)? restart.* resizing (only pod-level )?cpu|mem restart.* resizing (only pod-level )?mem|(cpu|mem) restart.* resizing cpu & mem in [a-z ]*) \['
   kubeletFails: a restarted container does not get a negative OOM score without CAP_SYS_RESOURCE
   unless: choom -n -1 true
+- test: "[sig-node] Summary API when querying /stats/summary should report resource usage"
+  kubeletFails: with no systemd, the runtime has no cgroup of its own to report
+- test: "[sig-node] ContainerMetrics [LinuxOnly] when querying /metrics/cadvisor should report container metrics"
+  kubeletFails: it has no figures of block I/O for the test's containers
+- {test: "[sig-node] MirrorPod when recreating a static pod it should launch successfully even if it temporarily failed termination", image: volume/nfs}
+- {test: "[sig-node] ImageGarbageCollect", image: perl}
+- test: "[sig-node] "
+  then: '(CPU Manager|Container Runtime Conformance|Containers Lifecycle|Device Plugin|Kubelet Endpoints when|MirrorPod when kubelet|MirrorPodWithGracePeriod|OOMKiller|POD Resources|StaticPod|Swap|\w+ certificate reload).*\[NodeConformance\] \[Serial\]'
+  kubeletFails: the node suite restarts the agent or the runtime through systemd; the guest's jobs run them

@@ -8,14 +8,19 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+)
 
-	"deckhand/test/lab"
+// The programs that hold Kubernetes' tests.
+const (
+	clusterSuite = "e2e.test"
+	nodeSuite    = "e2e_node.test"
 )
 
 type settings struct {
-	release, agent string
+	release, agent, suite string
 	// out is the folder for logs and results.
 	out string
 	// ginkgoFlags pick the tests, and say how to run them.
@@ -24,17 +29,18 @@ type settings struct {
 
 func readSettings(t *testing.T) settings {
 	// A test with a Feature label needs more than a default cluster, and a Disruptive one needs SSH.
-	sets := map[string]string{
-		"conformance": "Conformance",
-		"wider":       "(sig-node || sig-storage) && !Conformance && Feature: isEmpty && !Disruptive && !Flaky",
-		"all":         "",
+	sets := map[string]struct{ suite, labels string }{
+		"conformance": {clusterSuite, "Conformance"},
+		"wider":       {clusterSuite, "(sig-node || sig-storage) && !Conformance && Feature: isEmpty && !Disruptive && !Flaky"},
+		"all":         {clusterSuite, ""},
+		"node":        {nodeSuite, "NodeConformance"},
 	}
-	set := cmp.Or(os.Getenv("SET"), "conformance")
-	labels, known := sets[set]
+	name := cmp.Or(os.Getenv("SET"), "conformance")
+	set, known := sets[name]
 	if !known {
-		t.Fatalf("SET is %q; use conformance, wider or all", set)
+		t.Fatalf("SET is %q; use conformance, wider, all or node", name)
 	}
-	run := settings{release: os.Getenv("RELEASE"), agent: cmp.Or(os.Getenv("AGENT"), "deckhand")}
+	run := settings{release: os.Getenv("RELEASE"), agent: cmp.Or(os.Getenv("AGENT"), "deckhand"), suite: set.suite}
 	if run.release == "" {
 		t.Fatal("RELEASE is not set; run make conformance")
 	}
@@ -44,7 +50,7 @@ func readSettings(t *testing.T) settings {
 		check(t, err)
 		run.out = filepath.Join(checkout, run.out)
 	}
-	run.ginkgoFlags = []string{"--label-filter=" + labels, "--procs=" + cmp.Or(os.Getenv("JOBS"), "8"), "--timeout=" + cmp.Or(os.Getenv("TIMEOUT"), "6h")}
+	run.ginkgoFlags = []string{"--label-filter=" + set.labels, "--procs=" + cmp.Or(os.Getenv("JOBS"), "8"), "--timeout=" + cmp.Or(os.Getenv("TIMEOUT"), "6h")}
 	for flag, variable := range map[string]string{"--focus=": "FOCUS", "--skip=": "SKIP"} {
 		if pattern := os.Getenv(variable); pattern != "" {
 			run.ginkgoFlags = append(run.ginkgoFlags, flag+pattern)
@@ -53,15 +59,16 @@ func readSettings(t *testing.T) settings {
 	return run
 }
 
-// runSuite describes the set-up in resultsFile, and runs the tests. Ginkgo runs the serial ones last, and alone.
-func runSuite(t *testing.T, l *lab.Lab, run settings, realImages bool) {
+// runSuite describes the set-up and its nodes in resultsFile, and runs a suite's program with the given flags.
+// Ginkgo runs the serial tests last, and alone.
+func runSuite(t *testing.T, run settings, realImages bool, nodes, program string, suiteFlags ...string) {
 	images := "stand-ins"
 	if realImages {
 		images = "real"
 	}
 	summary := []string{
 		fmt.Sprintf("Kubernetes %s; images: %s; Ginkgo's flags: %q", run.release, images, run.ginkgoFlags),
-		l.Kubectl("get", "nodes", "--output=custom-columns=NODE:.metadata.name,AGENT:.status.nodeInfo.kubeletVersion,RUNTIME:.status.nodeInfo.containerRuntimeVersion"),
+		nodes,
 	}
 	text, err := os.ReadFile(leftOutFile)
 	check(t, err)
@@ -80,10 +87,7 @@ func runSuite(t *testing.T, l *lab.Lab, run settings, realImages bool) {
 
 	log, err := os.Create(filepath.Join(run.out, "suite.log"))
 	check(t, err)
-	suite, err := exec.LookPath("e2e.test")
-	check(t, err)
-	ginkgo := exec.CommandContext(t.Context(), "ginkgo", append(flags, suite, "--",
-		"--provider=skeleton", "--num-nodes=2", "--disable-log-dump", "--kubeconfig="+os.Getenv("KUBECONFIG"))...)
+	ginkgo := exec.CommandContext(t.Context(), "ginkgo", slices.Concat(flags, []string{program, "--"}, suiteFlags)...)
 	ginkgo.Stdout, ginkgo.Stderr = log, log
 	check(t, ginkgo.Start())
 	_ = ginkgo.Wait() // The report has the verdict.
