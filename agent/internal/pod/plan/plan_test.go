@@ -305,6 +305,28 @@ func TestStatus(t *testing.T) {
 	}
 }
 
+func TestAPodIsPendingAgainWhileItsInitContainersRunAnew(t *testing.T) {
+	inOldSandbox := func(i *podstate.Instance) { i.SandboxID = "old" }
+	rerunning := instance("init", podstate.Running, attempt(1))
+	for _, tc := range []struct {
+		name         string
+		edits        []edit
+		before, want v1.PodPhase
+	}{
+		{"no sandbox yet", []edit{noSandbox}, v1.PodRunning, v1.PodRunning},
+		{"in a new sandbox", []edit{rerunning}, v1.PodRunning, v1.PodPending},
+		{"deleted meanwhile", []edit{rerunning, terminating(podstate.Deleted, time.Minute)}, v1.PodPending, v1.PodPending},
+		{"once they are done", []edit{exited("init", 0, attempt(1))}, v1.PodPending, v1.PodRunning},
+		{"not for one that was only removed", []edit{exited("app", 1, attempt(1))}, v1.PodRunning, v1.PodRunning},
+	} {
+		in := input(append([]edit{withInit, exited("init", 0, inOldSandbox), exited("app", 137, inOldSandbox)}, tc.edits...)...)
+		in.Previous.Phase = tc.before
+		if got := Status(in, Next(in)).Phase; got != tc.want {
+			t.Errorf("%s: it is %s, want %s", tc.name, got, tc.want)
+		}
+	}
+}
+
 func TestWaitingMessageHoldsTheCause(t *testing.T) {
 	in := input(fresh, noSandbox)
 	in.Progress[podstate.ActionKey{Kind: podstate.MountVolumes}] = `secret "db" not found`

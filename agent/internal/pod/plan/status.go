@@ -63,8 +63,8 @@ func apiTime(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Se
 // terminal reports whether the pod has stopped and given back its resources.
 func (p *planner) terminal() bool { return p.plan.Stage >= podstate.Stopped }
 
-// phase never goes back. It turns terminal only once the pod's resources are
-// released, so that a replacement which a controller then creates is admitted.
+// phase goes back only from Running to Pending, while init containers run anew. It turns terminal only
+// once the pod's resources are released, so that a replacement which a controller then creates is admitted.
 func (p *planner) phase() v1.PodPhase {
 	if podstate.Terminal(p.Previous.Phase) {
 		return p.Previous.Phase
@@ -77,11 +77,15 @@ func (p *planner) phase() v1.PodPhase {
 			allSucceeded = allSucceeded && instance != nil && instance.ExitCode == 0
 		}
 	}
+	initializing := slices.ContainsFunc(p.containers, func(c podstate.Container) bool { return c.Role == podstate.Init && !p.initDone(c) })
+	active := p.sandbox != nil && p.Checkpoint.Termination == nil
 	switch {
 	case p.terminal() && allSucceeded && !p.Checkpoint.Termination.Fails():
 		return v1.PodSucceeded
 	case p.terminal():
 		return v1.PodFailed
+	case initializing && (active || p.Previous.Phase == v1.PodPending):
+		return v1.PodPending
 	case allRan || p.Previous.Phase == v1.PodRunning:
 		return v1.PodRunning
 	}
