@@ -26,7 +26,7 @@ func (b *base) newResources() (*cm.Manager, error) {
 		ReportAllPods: cfg.Release.Gates()["InPlacePodLevelResourcesVerticalScaling"].Default,
 		Runtime:       b.runtime, Events: b.cluster.events, CPUs: cpuState, Devices: deviceState,
 		OnChange: b.nodeChanged, OnPodChange: b.resyncPod, OnCgroupChange: b.metrics.ObserveCgroupOperation,
-		OnClaims: b.metrics.ObserveClaims, OnDriverCall: b.metrics.ObserveDriverCall,
+		OnClaims: b.metrics.ObserveClaims, OnDriverCall: b.metrics.ObserveDriverCall, OnPodResourcesCall: b.metrics.ObservePodResourcesCall,
 	}
 	if client := b.cluster.client; client != nil {
 		options.Claims = claimAPI{client, cfg.NodeName}

@@ -148,7 +148,7 @@ func (m *Manager) Run(ctx context.Context) error {
 				return listPodResources(m.Overview().Pods, m.dra, match)
 			},
 			Inventory: m.devices.Inventory, CPUs: m.config.cpus.Assignable(), Memory: m.config.memory.Allocatable(),
-		})
+		}, m.config.OnPodResourcesCall)
 	})
 	var tasks sync.WaitGroup
 	defer tasks.Wait()

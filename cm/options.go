@@ -89,4 +89,6 @@ type Options struct {
 	// OnDriverCall of each call to a DRA driver, by its full gRPC name. They run inside the pod's call too.
 	OnClaims     func(prepare bool, took time.Duration, err error)
 	OnDriverCall func(driver, method string, took time.Duration, err error)
+	// OnPodResourcesCall, if set, hears of each call to the pod resources API, by its full gRPC name.
+	OnPodResourcesCall func(method string, err error)
 }

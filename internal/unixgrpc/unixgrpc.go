@@ -40,8 +40,8 @@ func DeviceOptions() []grpc.DialOption {
 
 // Serve serves the services that register adds until ctx ends, and returns once
 // their handlers have.
-func Serve(ctx context.Context, listener net.Listener, register func(*grpc.Server)) error {
-	server := grpc.NewServer(grpc.WaitForHandlers(true))
+func Serve(ctx context.Context, listener net.Listener, register func(*grpc.Server), options ...grpc.ServerOption) error {
+	server := grpc.NewServer(append(options, grpc.WaitForHandlers(true))...)
 	register(server)
 	defer server.Stop()
 	defer context.AfterFunc(ctx, server.Stop)()

@@ -18,6 +18,7 @@ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 readOnlyPort: 10255
 cgroupRoot: /
+serializeImagePulls: false # Else every pull waits while one test tries a registry that does not exist.
 clusterDomain: cluster.local
 ` + lab.HostSettings
 

@@ -45,12 +45,19 @@ type Source struct {
 	Memory    []memory.Block // that can be assigned
 }
 
-// Serve answers on listener until ctx ends.
-func Serve(ctx context.Context, listener net.Listener, source Source) error {
+// Serve answers on listener until ctx ends. onCall, if set, hears of each call by its full gRPC name.
+func Serve(ctx context.Context, listener net.Listener, source Source, onCall func(method string, err error)) error {
+	observe := func(ctx context.Context, request any, call *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+		reply, err := handle(ctx, request)
+		if onCall != nil {
+			onCall(call.FullMethod, err)
+		}
+		return reply, err
+	}
 	return unixgrpc.Serve(ctx, listener, func(s *grpc.Server) {
 		api.RegisterPodResourcesListerServer(s, server{source: source})
 		alpha.RegisterPodResourcesListerServer(s, alphaServer{source: source})
-	})
+	}, grpc.UnaryInterceptor(observe))
 }
 
 type server struct {
@@ -71,7 +78,7 @@ func (s server) Get(_ context.Context, request *api.GetPodResourcesRequest) (*ap
 	if len(pods) == 0 {
 		return nil, status.Errorf(codes.NotFound, "pod %s in namespace %s not found", request.PodName, request.PodNamespace)
 	}
-	// A pod can assigned its name with a predecessor that is still stopping.
+	// A pod can share its name with a predecessor that is still stopping.
 	return &api.GetPodResourcesResponse{PodResources: fromPod(pods[len(pods)-1])}, nil
 }
 

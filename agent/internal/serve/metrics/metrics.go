@@ -25,6 +25,7 @@ type Metrics struct {
 	*operations
 	*podStarts
 	*admissions
+	*podResourcesCalls
 	*probes
 	*healthChecks
 	*volumeLabels
@@ -44,7 +45,7 @@ func New(nodeName string, standsInFor release.Release, native bool) *Metrics {
 		"go_version": runtime.Version(), "compiler": runtime.Compiler, "platform": runtime.GOOS + "/" + runtime.GOARCH,
 	}}).Set(1)
 	return &Metrics{
-		operations: newOperations(f), podStarts: newPodStarts(f), admissions: newAdmissions(f),
+		operations: newOperations(f), podStarts: newPodStarts(f), admissions: newAdmissions(f), podResourcesCalls: newPodResourcesCalls(f),
 		probes: newProbes(native), healthChecks: newHealthChecks(), volumeLabels: newVolumeLabels(f), main: main,
 	}
 }

@@ -112,6 +112,12 @@ func TestCallsAndChecksHaveTheKubeletsNames(t *testing.T) {
 	m.ObserveRuntimeCall("/runtime.v1.ImageService/ImageFsInfo", time.Second, errors.ErrUnsupported)
 	scrape(t, m, "/metrics", `kubelet_runtime_operations_total{operation_type="podsandbox_status"} 1`,
 		`kubelet_runtime_operations_errors_total{operation_type="image_fs_info"} 1`)
+	m.ObservePodResourcesCall("/v1alpha1.PodResourcesLister/List", nil)
+	m.ObservePodResourcesCall("/v1.PodResourcesLister/GetAllocatableResources", nil)
+	m.ObservePodResourcesCall("/v1.PodResourcesLister/Get", errors.ErrUnsupported)
+	const calls = "kubelet_pod_resources_endpoint_"
+	scrape(t, m, "/metrics", calls+`requests_total{server_api_version="v1"} 2`, calls+`requests_list{server_api_version="v1alpha1"} 1`,
+		calls+`requests_get_allocatable{server_api_version="v1"} 1`, calls+`errors_get{server_api_version="v1"} 1`)
 	m.ObserveHealthCheck(health.Result{Name: "syncloop", Err: errors.ErrUnsupported})
 	scrape(t, m, "/metrics/slis", `kubernetes_healthcheck{name="syncloop",type="healthz"} 0`,
 		`kubernetes_healthchecks_total{name="syncloop",status="error",type="healthz"} 1`)
