@@ -21,6 +21,8 @@ stand_in busybox.tar busybox 'busybox|nginx' registry.k8s.io/e2e-test-images/bus
 stand_in images/sample-device-plugin.tar sample-device-plugin sample-device-plugin registry.k8s.io/e2e-test-images/sample-device-plugin:1.8.0
 stand_in images/pause.tar deckhand/pause pause
 stand_in images/agnhost.tar agnhost agnhost
+# Tests compare a container's image with its spec, and the runtime reports an image's first name. So it keeps the newest alone.
+ctr -n k8s.io images ls -q | grep /agnhost: | sort -V | head -n -1 | xargs ctr -n k8s.io images rm >/dev/null
 
 cd /opt/suite
 mapfile -t flags <flags
