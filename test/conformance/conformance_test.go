@@ -20,8 +20,8 @@ import (
 const (
 	// imageHost is the registry that the suite's images name.
 	imageHost = "registry.k8s.io"
-	// mirror is where the nodes get them from.
-	mirror = lab.NodeIP + ":5000"
+	// mirror is where the nodes get them from. Port 5000 is for the registry that some tests start.
+	mirror = lab.NodeIP + ":15000"
 
 	// The test runs twice, outside the lab and then in it. The first run sets one of these for the second.
 	relayVariable  = "DECKHAND_CONFORMANCE_RELAY"
