@@ -20,6 +20,11 @@ func (p *planner) containerStatus(c podstate.Container) v1.ContainerStatus {
 	} else {
 		p.describeInstance(&status, c, instance)
 	}
+	if c.Role == podstate.Init && !status.Ready && (instance == nil || instance.Gone) && p.laterContainerExists(c) {
+		status.Ready, status.State = true, v1.ContainerState{Terminated: &v1.ContainerStateTerminated{
+			Reason: "Completed", Message: "Unable to get init container status, since it was removed; a later container has started, so it had succeeded",
+		}}
+	}
 	if c.Lifecycle != nil && instance != nil && !instance.IgnoresStopSignal(c.Container) {
 		status.StopSignal = c.Lifecycle.StopSignal
 	}
