@@ -141,6 +141,29 @@ func TestAClaimThatPodsShareHasOneSeries(t *testing.T) {
 	}
 }
 
+func TestAPodWhoseManifestHasGoneIsWorkingButNotDesired(t *testing.T) {
+	static, deleted := podstate.Origin{Source: podstate.FromFile}, &podstate.Termination{Cause: podstate.Deleted}
+	terminating := newPod()
+	terminating.DeletionTimestamp = new(metav1.Now())
+	pods := []*podstate.Snapshot{
+		{Pod: newPod(), Stage: podstate.Active, Checkpoint: podstate.Checkpoint{Origin: static}},
+		{Pod: newPod(), Stage: podstate.Stopping, Checkpoint: podstate.Checkpoint{Origin: static, Termination: deleted}},
+		{Pod: terminating, Stage: podstate.Stopped, Checkpoint: podstate.Checkpoint{Origin: podstate.Origin{Source: podstate.FromAPI}, Termination: deleted}},
+		{Pod: newPod(), Stage: podstate.Stopping, Orphan: true},
+	}
+	m := New("n", release.Oldest(), false)
+	m.Register(State{
+		Pods: func() []*podstate.Snapshot { return pods }, Volumes: func() []volumemanager.Volume { return nil },
+		VolumeStats: func(context.Context) map[types.UID][]volumemanager.VolumeStats { return nil },
+	})
+	scrape(t, m, "/metrics", `kubelet_desired_pods{static="true"} 1`, `kubelet_desired_pods{static=""} 1`, `kubelet_active_pods{static=""} 0`,
+		`kubelet_working_pods{config="desired",lifecycle="sync",static="true"} 1`,
+		`kubelet_working_pods{config="orphan",lifecycle="terminating",static="true"} 1`,
+		`kubelet_working_pods{config="desired",lifecycle="terminated",static=""} 1`,
+		`kubelet_working_pods{config="runtime_only",lifecycle="terminating",static="unknown"} 1`,
+		`kubelet_working_pods{config="orphan",lifecycle="sync",static=""} 0`)
+}
+
 func TestHistogramsHaveNativeBucketsOnlyIfAsked(t *testing.T) {
 	for _, native := range []bool{false, true} {
 		m := New("n", release.Newest(), native)

@@ -53,14 +53,15 @@ func (s State) collectPods(out chan<- prometheus.Metric) {
 	var containers [podstate.Unknown + 1]float64
 	desired := map[string]float64{"": 0, "true": 0}
 	active := map[string]float64{"": 0, "true": 0}
+	working := map[podClass]float64{}
 	for _, p := range s.Pods() {
-		static := ""
-		if p.Checkpoint.Origin.Static() {
-			static = "true"
-		}
-		desired[static]++
-		if p.Stage < podstate.Stopped {
-			active[static]++
+		class := classOf(p)
+		working[class]++
+		if class.config == "desired" {
+			desired[class.static]++
+			if p.Stage < podstate.Stopped {
+				active[class.static]++
+			}
 		}
 		if p.MirrorUID != "" {
 			mirrors++
@@ -84,9 +85,39 @@ func (s State) collectPods(out chan<- prometheus.Metric) {
 		byState(containers[state], name)
 	}
 	for static := range desired {
-		gauge(out, "kubelet_desired_pods", "Pods on the node.", "static")(desired[static], static)
-		gauge(out, "kubelet_active_pods", "Pods on the node that have not ended.", "static")(active[static], static)
+		gauge(out, "kubelet_desired_pods", "Pods that a source wants on the node.", "static")(desired[static], static)
+		gauge(out, "kubelet_active_pods", "Those of them that have not ended.", "static")(active[static], static)
 	}
+	byClass := gauge(out, "kubelet_working_pods", "Pods on the node, wanted or not.", "lifecycle", "config", "static")
+	for _, lifecycle := range []string{"sync", "terminating", "terminated"} {
+		for _, class := range []podClass{
+			{lifecycle, "desired", ""}, {lifecycle, "desired", "true"}, {lifecycle, "orphan", ""}, {lifecycle, "orphan", "true"}, {lifecycle, "runtime_only", "unknown"},
+		} {
+			byClass(working[class], class.lifecycle, class.config, class.static)
+		}
+	}
+}
+
+// A podClass holds the labels of kubelet_working_pods.
+type podClass struct{ lifecycle, config, static string }
+
+func classOf(p *podstate.Snapshot) podClass {
+	class := podClass{lifecycle: "sync", config: "desired"}
+	if p.Stage == podstate.Stopping {
+		class.lifecycle = "terminating"
+	} else if p.Stage >= podstate.Stopped {
+		class.lifecycle = "terminated"
+	}
+	if p.Checkpoint.Origin.Static() {
+		class.static = "true"
+	}
+	deleted := p.Checkpoint.Termination != nil && p.Checkpoint.Termination.Cause == podstate.Deleted
+	if p.Orphan {
+		class.config, class.static = "runtime_only", "unknown"
+	} else if deleted && p.Pod.DeletionTimestamp == nil { // With a timestamp, the API server still has it.
+		class.config = "orphan"
+	}
+	return class
 }
 
 func (s State) collectVolumes(out chan<- prometheus.Metric) {
