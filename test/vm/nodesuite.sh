@@ -7,8 +7,10 @@ cp -r suite /opt/
 install -D -t /etc/cni/net.d testdata/nodesuite/pods.conflist
 mkdir -p /opt/cni && ln -s /usr/lib/cni /opt/cni/bin
 sed 's|localhost/busybox:1|localhost/deckhand/pause:1|' testdata/containerd.toml >/etc/containerd.toml
-systemd-run --quiet --unit=containerd -p Type=notify -p Delegate=yes -p KillMode=process -p OOMScoreAdjust=-999 \
-	/usr/local/bin/containerd --config=/etc/containerd.toml
+# Tests stop and start it, so a transient unit would not do.
+printf '%s\n' '[Service]' Type=notify Delegate=yes KillMode=process OOMScoreAdjust=-999 \
+	'ExecStart=/usr/local/bin/containerd --config=/etc/containerd.toml' >/etc/systemd/system/containerd.service
+systemctl start containerd
 
 # stand_in ARCHIVE IMAGE PATTERN [NAME...]: gives an image the names of the suite's that match, and further ones.
 stand_in() {
