@@ -202,7 +202,7 @@ func (r *runner) deactivate(ctx context.Context) (active bool, err error) {
 		r.proxy.Range = r.state.Range // It may be an earlier agent's.
 	}
 	r.statuses = nil
-	r.dns = dnsUntried
+	r.forgetDNSStateLocked()
 	r.mu.Unlock()
 	if err := r.proxy.Remove(ctx); err != nil {
 		r.proxy = proxy.Proxy{Range: r.options.Range, Localnet: r.proxy.Localnet}

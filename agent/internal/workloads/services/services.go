@@ -102,6 +102,8 @@ type Manager struct {
 	// active means that the machine has, or is about to get, rules and a DNS server.
 	active bool
 	dns    dnsState
+	// forecast stands in for dns until a pass has ended. It runs nft once, so call it without mu.
+	forecast func() bool
 	// clients are the pods that may have the DNS server in their resolv.conf.
 	clients   map[types.UID]bool
 	withdrawn map[types.UID]bool
@@ -114,10 +116,17 @@ type Manager struct {
 // New returns a manager that has no Services. It touches nothing.
 func New(options Options) *Manager {
 	options.Domain = cmp.Or(options.Domain, "cluster.local")
-	return &Manager{
+	m := &Manager{
 		options: options, file: record.File[stored]{Path: options.RecordPath, Version: recordVersion, BootID: options.BootID},
 		reports: map[podstate.Source]report{}, clients: map[types.UID]bool{}, withdrawn: map[types.UID]bool{},
 	}
+	m.forgetDNSStateLocked()
+	return m
+}
+
+func (m *Manager) forgetDNSStateLocked() {
+	m.dns = dnsUntried
+	m.forecast = sync.OnceValue(func() bool { return proxy.CanServe(m.options.Range) })
 }
 
 // Load reads the record. Call it before any other method. Only a record from a newer release is an error.
@@ -227,10 +236,10 @@ func (m *Manager) PodsChanged() { m.changed.Fire() }
 // as long as the pod does.
 func (m *Manager) AssignResolver(uid types.UID) (server, domain string) {
 	m.mu.Lock()
-	wanted, state := m.options.ServeDNS && m.wantedLocked(), m.dns
+	wanted, state, forecast := m.options.ServeDNS && m.wantedLocked(), m.dns, m.forecast
 	m.mu.Unlock()
 	// The machine's servers at least know the names outside.
-	if !wanted || state == dnsDown || state == dnsUntried && !proxy.CanServe(m.options.Range) {
+	if !wanted || state == dnsDown || state == dnsUntried && !forecast() {
 		return "", ""
 	}
 	m.mu.Lock()
