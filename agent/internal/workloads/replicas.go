@@ -98,7 +98,7 @@ func (p *plan) planReplicas() {
 	current = current[max(len(current)-st.replicas, 0):]
 
 	exclusive := slices.ContainsFunc(p.Pods, func(pod podRecord) bool {
-		return (p.outdated(pod) || pod.Phase != wanted) && (st.recreate || p.conflicts(pod))
+		return (p.outdated(pod) || pod.Phase != wanted) && p.excludesNewPods(pod, st)
 	})
 	old := filter(p.wantedPods(), p.outdated)
 	if exclusive {
@@ -113,6 +113,11 @@ func (p *plan) planReplicas() {
 		p.addPod(p.target().Hash, "", nil)
 	}
 	p.complete = len(filter(p.wantedPods(), p.outdated)) == 0 && len(filter(current, p.available)) == st.replicas
+}
+
+// excludesNewPods reports whether a pod that is on its way out must have gone before a new one is made.
+func (p *plan) excludesNewPods(pod podRecord, st strategy) bool {
+	return st.recreate || p.conflicts(pod)
 }
 
 // room returns how many more pods the strategy allows.
@@ -136,7 +141,7 @@ func (p *plan) scalePaused(st strategy) {
 		kept = kept[max(len(kept)-st.replicas, 0):]
 	}
 	p.retireAll(pods[:len(pods)-len(kept)])
-	if slices.ContainsFunc(p.Pods, func(pod podRecord) bool { return pod.Phase != wanted && (st.recreate || p.conflicts(pod)) }) {
+	if slices.ContainsFunc(p.Pods, func(pod podRecord) bool { return pod.Phase != wanted && p.excludesNewPods(pod, st) }) {
 		return
 	}
 	for range min(st.replicas-len(kept), p.room(st)) {
