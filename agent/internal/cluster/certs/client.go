@@ -54,8 +54,9 @@ func NewClient(c *config.Config) (*Client, error) {
 		dialer: connrotation.NewDialer((&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext)}
 	own, err := readKubeconfig(c, "--kubeconfig", c.Kubeconfig)
 	var given *tls.Certificate
+	var givenPEM *pemPair
 	if err == nil {
-		given, err = certificateIn(own)
+		given, givenPEM, err = certificateIn(own)
 	}
 	if c.BootstrapKubeconfig != "" && (err != nil || given != nil && !usable(given)) {
 		bootstrap, bootstrapErr := readKubeconfig(c, "--bootstrap-kubeconfig", c.BootstrapKubeconfig)
@@ -83,11 +84,7 @@ func NewClient(c *config.Config) (*Client, error) {
 	client.renewer = newRenewer(s, certificatesv1.KubeAPIServerClientKubeletSignerName, certificatesv1.UsageClientAuth, c.NodeName)
 	stored, _ := s.load() // One that is missing or damaged is replaced.
 	if !usable(stored) && usable(given) {
-		loaded := rest.CopyConfig(own)
-		if err := rest.LoadTLSFiles(loaded); err != nil {
-			return nil, fmt.Errorf("--kubeconfig: %w", err)
-		}
-		stored, client.renewer.unstored = given, &pemPair{loaded.CertData, loaded.KeyData}
+		stored, client.renewer.unstored = given, givenPEM
 	}
 	client.renewer.current.Store(stored)
 	client.presented = stored
@@ -117,17 +114,17 @@ func readKubeconfig(c *config.Config, flag, path string) (*rest.Config, error) {
 	return loaded, nil
 }
 
-// certificateIn returns a kubeconfig's client certificate, or nil if it has none.
-func certificateIn(loaded *rest.Config) (*tls.Certificate, error) {
+// certificateIn returns a kubeconfig's client certificate, parsed and as written, or nil if it has none.
+func certificateIn(loaded *rest.Config) (*tls.Certificate, *pemPair, error) {
 	loaded = rest.CopyConfig(loaded)
 	if err := rest.LoadTLSFiles(loaded); err != nil || len(loaded.CertData) == 0 {
-		return nil, err
+		return nil, nil, err
 	}
 	pair, err := parsePair(loaded.CertData, loaded.KeyData)
 	if err != nil {
-		return nil, fmt.Errorf("--kubeconfig: the client certificate: %w", err)
+		return nil, nil, fmt.Errorf("--kubeconfig: the client certificate: %w", err)
 	}
-	return pair, nil
+	return pair, &pemPair{loaded.CertData, loaded.KeyData}, nil
 }
 
 // buildTransport makes each new connection present the current certificate.
@@ -267,7 +264,7 @@ func (c *Client) renew(ctx context.Context, api *kube.Client) error {
 	own, err := readKubeconfig(c.config, "--kubeconfig", c.config.Kubeconfig)
 	if err == nil {
 		var given *tls.Certificate
-		given, err = certificateIn(own)
+		given, _, err = certificateIn(own)
 		if usable(given) {
 			c.renewer.current.Store(given)
 			c.bootstrapping = false // Someone has repaired the kubeconfig: it must not be overwritten.

@@ -21,7 +21,7 @@ func expiredError(certificate *tls.Certificate, kind, file, remedy string) error
 
 // expiredIn is expiredError for the certificate that a kubeconfig holds or names.
 func (c *Client) expiredIn(kubeconfig *rest.Config, remedy string) error {
-	given, _ := certificateIn(kubeconfig) // One that cannot be read is not known to have expired.
+	given, _, _ := certificateIn(kubeconfig) // One that cannot be read is not known to have expired.
 	return expiredError(given, "client", cmp.Or(kubeconfig.CertFile, c.config.Kubeconfig), remedy)
 }
 
