@@ -36,7 +36,11 @@ func (l *Lab) startAgent(options Options) {
 		access = "authentication: {x509: {clientCAFile: " + pki + "/ca.crt}}\n"
 	}
 	l.must(os.Mkdir(Manifests, 0o750))
-	l.Write("/run/agent.yaml", agentConfig+access+options.Config)
+	config := agentConfig + access + options.Config
+	if !strings.Contains(config, "evictionHard:") { // The default for disks is a share of the host's, which may be nearly full.
+		config += "\nevictionHard: {memory.available: 100Mi, nodefs.available: 10Mi}\n"
+	}
+	l.Write("/run/agent.yaml", config)
 	l.Agent = l.Spawn(argv...)
 	l.Until("the agent's health", l.Healthy)
 	if options.Cluster {
