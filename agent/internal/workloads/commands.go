@@ -53,7 +53,7 @@ func (l *loop) doToWorkload(c Command) (job string, err error) {
 		s.Stopped = true
 	case c.Verb == Start:
 		if s.Stopped && s.Rollout != nil {
-			s.Rollout = &rollout{At: now}
+			s.Rollout = &rollout{At: now, Waiting: true}
 		}
 		s.Stopped = false
 	case s.Stopped:

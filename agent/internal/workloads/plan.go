@@ -294,11 +294,11 @@ func (p *plan) trackRollout() {
 			p.Good = latest.Hash
 		}
 	}
-	if p.Rollout == nil || strategy.replicas == 0 {
+	if p.Rollout == nil {
 		return
 	}
 	stuck := slices.IndexFunc(updated, func(pod podRecord) bool { return !p.available(pod) })
-	// A wait for an image, for an old pod to stop or for the user is not the new version's fault.
+	// A wait for an image, for an old pod to stop, for replicas or for the user is not the new version's fault.
 	waiting := stuck < 0 || p.paused()
 	if available > p.Rollout.Available || waiting != p.Rollout.Waiting {
 		p.Rollout = &rollout{Available: max(available, p.Rollout.Available), At: p.now, Waiting: waiting}

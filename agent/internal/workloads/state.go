@@ -73,7 +73,7 @@ type Failure struct {
 type rollout struct {
 	// Available is the most pods of the new revision that have been available.
 	Available int `json:"available"`
-	// Waiting means that no deadline runs: the update is paused, or all its new pods are available.
+	// Waiting means that no deadline runs: the update is paused, or none of its new pods is unavailable.
 	Waiting bool `json:"waiting,omitempty"`
 	// At is when either last changed.
 	At time.Time `json:"at"`
@@ -201,6 +201,6 @@ func (s *state) revise(now time.Time) {
 	}
 	s.Revisions = append(slices.DeleteFunc(s.Revisions, func(r Revision) bool { return r.Hash == next.Hash }), next)
 	if !s.runsJobs() {
-		s.Rollout = &rollout{At: now}
+		s.Rollout = &rollout{At: now, Waiting: true}
 	}
 }

@@ -93,6 +93,49 @@ func TestTheTimeThatAnOldPodTakesToStopDoesNotCountAgainstTheNewOne(t *testing.T
 	}
 }
 
+func TestAnUpdatesDeadlineDoesNotRunWhileItHasNoReplicas(t *testing.T) {
+	for kind, want := range map[string]string{"Deployment": "0s start two", "StatefulSet": "0s start web-0:two"} {
+		for _, order := range [][]struct {
+			image    string
+			replicas int
+		}{{{"one", 0}, {"two", 0}}, {{"two", 1}, {"two", 0}}} {
+			inFakeTime(t, func(m *machine) {
+				m.apply(replicated(kind, "one", "", ""))
+				m.wait(time.Minute)
+				for _, step := range order {
+					m.apply(replicated(kind, step.image, fmt.Sprintf("replicas: %d,", step.replicas), ""))
+				}
+				m.wait(time.Hour)
+				m.takeEvents()
+				m.apply(replicated(kind, "two", "", ""))
+				m.wait(time.Hour)
+				m.expect(want)
+				m.expectPhase(Ready, "at revision 2")
+			})
+		}
+	}
+}
+
+func TestAnUpdatesDeadlineDoesNotRunBeforeThePodsAreKnown(t *testing.T) {
+	inFakeTime(t, func(m *machine) {
+		report := func(phase v1.PodPhase) {
+			m.change(func() {
+				for _, pod := range m.pods {
+					pod.phase = phase
+				}
+			})
+		}
+		m.apply(replicated("Deployment", "one", "", ""))
+		m.wait(time.Minute)
+		report("")
+		m.apply(replicated("Deployment", "two", "", ""))
+		m.wait(defaultProgressDeadline + time.Minute)
+		report(v1.PodRunning)
+		m.wait(time.Hour)
+		m.expectPhase(Ready, "at revision 2")
+	})
+}
+
 func TestAPausedUpdateReplacesNoPodAndMissesNoDeadline(t *testing.T) {
 	inFakeTime(t, func(m *machine) {
 		deploy := func(image, spec string) {
