@@ -20,7 +20,9 @@ func (p *planner) containerStatus(c podstate.Container) v1.ContainerStatus {
 	} else {
 		p.describeInstance(&status, c, instance)
 	}
-	if c.Role == podstate.Init && !status.Ready && (instance == nil || instance.Gone) && p.laterContainerExists(c) {
+	before := podstate.ContainerStatus(p.Previous, c.Name)
+	removed := instance == nil || instance.Gone
+	if c.Role == podstate.Init && !status.Ready && removed && (p.laterContainerExists(c) || reportedSuccess(before, status)) {
 		status.Ready, status.State = true, v1.ContainerState{Terminated: &v1.ContainerStateTerminated{
 			Reason: "Completed", Message: "Unable to get init container status, since it was removed; a later container has started, so it had succeeded",
 		}}
@@ -30,11 +32,16 @@ func (p *planner) containerStatus(c podstate.Container) v1.ContainerStatus {
 	}
 	// The API server refuses a status in which a container leaves "terminated"
 	// against its pod's policy, as an init container does in a new sandbox.
-	if before := podstate.ContainerStatus(p.Previous, c.Name); before != nil && before.State.Terminated != nil &&
-		status.State.Terminated == nil && !p.mayLeaveTerminated(c, before.State.Terminated.ExitCode) {
+	if before != nil && before.State.Terminated != nil && status.State.Terminated == nil && !p.mayLeaveTerminated(c, before.State.Terminated.ExitCode) {
 		return *before
 	}
 	return status
+}
+
+// reportedSuccess reports whether both statuses tell of the end of one run, and the earlier one called it a success.
+func reportedSuccess(before *v1.ContainerStatus, now v1.ContainerStatus) bool {
+	return before != nil && before.RestartCount == now.RestartCount && now.State.Terminated != nil &&
+		before.State.Terminated != nil && before.State.Terminated.ExitCode == 0
 }
 
 func (p *planner) mayLeaveTerminated(c podstate.Container, exitCode int32) bool {

@@ -292,6 +292,10 @@ func TestStatus(t *testing.T) {
 		{"an init container that was removed had succeeded, if the app runs", []edit{withInit, running("app")}, "Running, init exit 0, app running, Ready=True"},
 		{"also if only its log tells of it", []edit{withInit, exited("init", 137, func(i *podstate.Instance) { i.Gone = true }), running("app")},
 			"Running, init exit 0, app running, Ready=True"},
+		{"also once the pod has ended", []edit{never, withInit, exited("init", 137, func(i *podstate.Instance) { i.Gone = true }), exited("app", 0), finished,
+			stoppedAndReleased, func(in *Input) {
+				in.Previous.InitContainerStatuses = []v1.ContainerStatus{{Name: "init", State: v1.ContainerState{Terminated: &v1.ContainerStateTerminated{}}}}
+			}}, "Succeeded, init exit 0, app exit 0, Ready=False PodCompleted"},
 		{"a terminal phase never goes back", []edit{running("app"), finished, func(in *Input) { in.Previous.Phase = v1.PodFailed }},
 			"Failed, app running, Ready=False PodFailed"},
 		{"what the API server would refuse is held back", []edit{policy(v1.RestartPolicyOnFailure), withInit, instance("init", podstate.Running, attempt(1)),
