@@ -37,8 +37,8 @@ func (l *Lab) startAgent(options Options) {
 	}
 	l.must(os.Mkdir(Manifests, 0o750))
 	config := agentConfig + access + options.Config
-	if !strings.Contains(config, "evictionHard:") { // The default for disks is a share of the host's, which may be nearly full.
-		config += "\nevictionHard: {memory.available: 100Mi, nodefs.available: 10Mi}\n"
+	if !strings.Contains(config, "evictionHard:") { // The default wants 15% of the host's disk to be free.
+		config += "\nevictionHard: {memory.available: 100Mi, nodefs.available: 1%}\n"
 	}
 	l.Write("/run/agent.yaml", config)
 	l.Agent = l.Spawn(argv...)
