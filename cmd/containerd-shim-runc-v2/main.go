@@ -3,4 +3,6 @@ package main
 
 import "deckhand/internal/shim"
 
+func init() { shim.RestartOnOneCPU() }
+
 func main() { shim.Main() }

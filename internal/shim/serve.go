@@ -49,8 +49,6 @@ func parseServerArgs(args []string) (parsed serverArgs, ok bool) {
 
 // serve answers containerd until the pod's last task is deleted. It runs in the first task's bundle.
 func serve(args serverArgs) error {
-	// With several threads, most of a shim's CPU time goes to the threads waking each other.
-	runtime.GOMAXPROCS(1)
 	memory := newCollector()
 
 	signals := make(chan os.Signal, 32)

@@ -31,9 +31,13 @@ func Main() {
 	if !isServer {
 		shim.RunShim(context.Background(), lifecycle{manager.NewShimManager("io.containerd.runc.v2")})
 	} else if err := serve(args); err != nil {
-		fmt.Fprintln(os.Stderr, "shim:", err)
-		os.Exit(1)
+		fail(err)
 	}
+}
+
+func fail(err error) {
+	fmt.Fprintln(os.Stderr, "shim:", err)
+	os.Exit(1)
 }
 
 // noContainerFile marks a bundle for which the OCI runtime holds nothing, and nothing is mounted.

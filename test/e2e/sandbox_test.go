@@ -81,6 +81,19 @@ func TestAPodWithAHolderHasTheNamespacesOfOneWithAPauseContainer(t *testing.T) {
 	})
 }
 
+func TestAShimStartsOnOneCPUAndItsContainersDoNot(t *testing.T) {
+	lab.Run(t, lab.Options{BundledRuntime: true}, func(l *lab.Lab) {
+		l.Static("plain", manifest(l, "plain", "trap exit TERM; "+idle, "", ""))
+		container := l.Do("cat", bundles+containerOf(l.Ready("plain"))+"/init.pid")
+		shim := l.Do("awk", "/^PPid/ {print $2}", "/proc/"+container+"/status")
+		for pid, want := range map[string]string{shim: "GOMAXPROCS=1", container: ""} {
+			if got := l.Do("sh", "-c", "tr '\\0' '\\n' </proc/"+pid+"/environ | sed -n /^GOMAXPROCS=/p"); got != want {
+				t.Errorf("%s started with %q, want %q", l.Do("cat", "/proc/"+pid+"/comm"), got, want)
+			}
+		}
+	})
+}
+
 func TestAHolderOutlivesTheRuntimeButNotItsShim(t *testing.T) {
 	lab.Run(t, lab.Options{BundledRuntime: true}, func(l *lab.Lab) {
 		names := []string{"stays", "holder", "shim"}
