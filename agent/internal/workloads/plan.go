@@ -74,6 +74,7 @@ func makePlan(current *state, seen observation) *plan {
 		p.retireAll(p.wantedPods())
 	case !p.allObserved():
 		// Just after the agent's start, a pod that is serving would look unready.
+		p.holdDeadlineAfterAgentStart()
 	case p.awaitsStray():
 	case p.Spec.Kind == manifest.Job:
 		p.planJob()
@@ -300,8 +301,9 @@ func (p *plan) trackRollout() {
 	stuck := slices.IndexFunc(updated, func(pod podRecord) bool { return !p.available(pod) })
 	// A wait for an image, for an old pod to stop, for replicas or for the user is not the new version's fault.
 	waiting := stuck < 0 || p.paused()
-	if available > p.Rollout.Available || waiting != p.Rollout.Waiting {
-		p.Rollout = &rollout{Available: max(available, p.Rollout.Available), At: p.now, Waiting: waiting}
+	most := min(p.Rollout.Available, len(updated)) // Pods that return after a scale-down are progress again.
+	if available > most || most < p.Rollout.Available || waiting != p.Rollout.Waiting {
+		p.Rollout = &rollout{Available: max(available, most), At: p.now, Waiting: waiting}
 	}
 	began := slices.MaxFunc([]time.Time{p.Rollout.At, p.agentStarted}, time.Time.Compare)
 	if waiting || !p.reached(began.Add(strategy.deadline)) {
@@ -317,6 +319,15 @@ func (p *plan) trackRollout() {
 	failure.Undone = p.Good != "" && p.Good != latest.Hash && !p.dataChangedSinceGood()
 	latest.Failure = failure
 	p.Rollout = nil
+}
+
+// holdDeadlineAfterAgentStart stops an update's deadline while a pod from before the agent's start has no status, as
+// when the runtime comes up late. A newer pod does not stop it, or one that is evicted again and again would never miss it.
+func (p *plan) holdDeadlineAfterAgentStart() {
+	unknown := func(pod podRecord) bool { return !pod.Created.After(p.agentStarted) && !observed(p.pods[pod.UID]) }
+	if p.Rollout != nil && !p.Rollout.Waiting && slices.ContainsFunc(p.wantedPods(), unknown) {
+		p.Rollout = &rollout{Available: p.Rollout.Available, At: p.now, Waiting: true}
+	}
 }
 
 func (p *plan) dataChangedSinceGood() bool {

@@ -71,9 +71,9 @@ type Failure struct {
 
 // A rollout is the progress of an update.
 type rollout struct {
-	// Available is the most pods of the new revision that have been available.
+	// Available is the most pods of the new revision that have been available, up to the number that it has now.
 	Available int `json:"available"`
-	// Waiting means that no deadline runs: the update is paused, or none of its new pods is unavailable.
+	// Waiting means that no deadline runs: the update is paused, or none of its new pods is known to be unavailable.
 	Waiting bool `json:"waiting,omitempty"`
 	// At is when either last changed.
 	At time.Time `json:"at"`

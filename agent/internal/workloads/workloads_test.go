@@ -136,6 +136,47 @@ func TestAnUpdatesDeadlineDoesNotRunBeforeThePodsAreKnown(t *testing.T) {
 	})
 }
 
+func TestPodsThatComeBackAfterAScaleDownCountAsProgress(t *testing.T) {
+	inFakeTime(t, func(m *machine) {
+		deploy := func(image string, replicas int, wait time.Duration) {
+			m.apply(replicated("StatefulSet", image, fmt.Sprintf("replicas: %d, minReadySeconds: 240,", replicas), ""))
+			m.wait(wait)
+		}
+		deploy("one", 5, time.Hour)
+		deploy("two", 5, 13*time.Minute) // Three pods are updated.
+		deploy("two", 0, time.Minute)
+		deploy("two", 5, time.Hour)
+		m.expectPhase(Ready, "at revision 2")
+	})
+}
+
+func TestAnUpdatesDeadlineStartsAgainOnceThePodsAreKnownAfterAReboot(t *testing.T) {
+	for image, want := range map[string]Phase{"two": Ready, "broken": Undone} {
+		inFakeTime(t, func(m *machine) {
+			m.apply(replicated("Deployment", "one", "", ""))
+			m.wait(time.Minute)
+			m.apply(replicated("Deployment", image, "", ""))
+			m.wait(time.Second)
+			m.change(func() { // The runtime is away.
+				for _, pod := range m.pods {
+					pod.phase = ""
+					pod.boot++
+				}
+			})
+			m.restartAgent()
+			m.wait(defaultProgressDeadline + time.Minute)
+			m.change(func() {
+				for _, pod := range m.pods {
+					pod.phase, pod.readyAt = v1.PodRunning, time.Time{}
+					m.runLocked(pod)
+				}
+			})
+			m.wait(time.Hour)
+			m.expectPhase(want, "revision 2")
+		})
+	}
+}
+
 func TestAPausedUpdateReplacesNoPodAndMissesNoDeadline(t *testing.T) {
 	inFakeTime(t, func(m *machine) {
 		deploy := func(image, spec string) {
