@@ -148,8 +148,7 @@ func TestAFrozenRuntimeOnlyDelays(t *testing.T) {
 		late := l.Ready("late")
 		awaitJournal(l, "+stuck +late")
 
-		shim, err := strconv.Atoi(l.Do("sh", "-c",
-			"awk '/^PPid/ {print $2}' /proc/$(cat /run/containerd/io.containerd.runtime.v2.task/k8s.io/"+containerOf(stuck)+"/init.pid)/status"))
+		shim, err := strconv.Atoi(shimOf(l, l.Do("cat", "/run/containerd/io.containerd.runtime.v2.task/k8s.io/"+containerOf(stuck)+"/init.pid")))
 		if err != nil {
 			t.Fatal(err)
 		}

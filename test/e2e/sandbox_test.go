@@ -24,6 +24,11 @@ func sandboxProcess(l *lab.Lab, pod *v1.Pod) (pid, name string) {
 	return pid, l.Do("cat", "/proc/"+pid+"/comm")
 }
 
+// shimOf returns the id of the shim whose child is a container's or a sandbox's first process.
+func shimOf(l *lab.Lab, pid string) string {
+	return l.Do("awk", "/^PPid/ {print $2}", "/proc/"+pid+"/status")
+}
+
 func ociRuntimeOf(l *lab.Lab, pod *v1.Pod) string {
 	return filepath.Base(l.Do("cat", bundles+containerOf(pod)+"/runtime"))
 }
@@ -85,8 +90,7 @@ func TestAShimStartsOnOneCPUAndItsContainersDoNot(t *testing.T) {
 	lab.Run(t, lab.Options{BundledRuntime: true}, func(l *lab.Lab) {
 		l.Static("plain", manifest(l, "plain", "trap exit TERM; "+idle, "", ""))
 		container := l.Do("cat", bundles+containerOf(l.Ready("plain"))+"/init.pid")
-		shim := l.Do("awk", "/^PPid/ {print $2}", "/proc/"+container+"/status")
-		for pid, want := range map[string]string{shim: "GOMAXPROCS=1", container: ""} {
+		for pid, want := range map[string]string{shimOf(l, container): "GOMAXPROCS=1", container: ""} {
 			if got := l.Do("sh", "-c", "tr '\\0' '\\n' </proc/"+pid+"/environ | sed -n /^GOMAXPROCS=/p"); got != want {
 				t.Errorf("%s started with %q, want %q", l.Do("cat", "/proc/"+pid+"/comm"), got, want)
 			}
@@ -109,7 +113,7 @@ func TestAHolderOutlivesTheRuntimeButNotItsShim(t *testing.T) {
 
 		// A container can start in the sandbox again.
 		l.Do("sh", "-c", "kill $(cat "+bundles+containerOf(pods["stays"])+"/init.pid)")
-		l.Do("sh", "-c", "kill -KILL "+pids["holder"]+" $(awk '/^PPid/ {print $2}' /proc/"+pids["shim"]+"/status)")
+		l.Do("sh", "-c", "kill -KILL "+pids["holder"]+" "+shimOf(l, pids["shim"]))
 		for _, name := range names {
 			if pid, _ := sandboxProcess(l, restartedOnce(l, name)); (pid == pids[name]) != (name == "stays") {
 				t.Errorf("%s: its holder was %s, and is %s", name, pids[name], pid)
